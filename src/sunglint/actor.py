@@ -1,0 +1,6 @@
+"""Actor types, at Ray's import path."""
+
+from sunglint.core.actor_class import ActorClass, method
+from sunglint.core.actor_handle import ActorHandle, ActorMethod, exit_actor
+
+__all__ = ["ActorClass", "ActorHandle", "ActorMethod", "exit_actor", "method"]

@@ -1,0 +1,1 @@
+"""What a user holds, and the protocol that engines implement. Internal: import `sunglint`."""

@@ -1,0 +1,172 @@
+"""The `runtime_env` option: its checks, and how one environment is laid over another."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from sunglint.core.specs import Environment
+from sunglint.core.spelling import suggestion
+
+_SUPPORTED = ("env_vars", "working_dir", "py_modules", "pip", "uv")
+# These tune how Ray uploads files; they change no result.
+_NO_EFFECT = ("config", "excludes")
+_UNSUPPORTED = (
+    *("conda", "container", "image_uri", "java_jars", "nsight"),
+    *("py_executable", "worker_process_setup_hook"),
+)
+
+
+class RuntimeEnv(dict[str, Any]):
+    """A `runtime_env` dict that is checked when it is made."""
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__({key: value for key, value in fields.items() if value is not None})
+        parse_environment(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self)
+
+    def env_vars(self) -> dict[str, str]:
+        return dict(self.get("env_vars", {}))
+
+    def working_dir(self) -> str | None:
+        return self.get("working_dir")
+
+    def py_modules(self) -> list[Any]:
+        return list(self.get("py_modules", []))
+
+
+def parse_environment(value: Any, option: str = "runtime_env") -> Environment:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{option} must be a dict, not {value!r}.")
+    for key in value:
+        if key in _UNSUPPORTED:
+            raise ValueError(
+                f"Sunglint does not support {option}[{key!r}]. "
+                "Start the program in the environment that it needs."
+            )
+        if key not in _SUPPORTED and key not in _NO_EFFECT:
+            raise ValueError(f"{option} has no field {key!r}. {suggestion(str(key), _SUPPORTED)}")
+    working_dir = value.get("working_dir")
+    if working_dir is not None:
+        working_dir = _local_path(working_dir, f"{option}['working_dir']")
+        if not os.path.isdir(working_dir):
+            raise ValueError(f"{option}['working_dir'] must be a folder; {working_dir} is a file.")
+    modules = value.get("py_modules") or []
+    if not isinstance(modules, list | tuple):
+        raise TypeError(f"{option}['py_modules'] must be a list, not {modules!r}.")
+    return Environment(
+        env_vars=_env_vars(value.get("env_vars") or {}, f"{option}['env_vars']"),
+        working_dir=working_dir,
+        py_modules=tuple(_local_path(each, f"{option}['py_modules']") for each in modules),
+        pip=_requirements(value.get("pip") or value.get("uv") or [], f"{option}['pip']"),
+    )
+
+
+def overlay(parent: Environment, child: Environment) -> Environment:
+    """The child's fields replace the parent's, except `env_vars`, which merge."""
+    return Environment(
+        env_vars=tuple(sorted((dict(parent.env_vars) | dict(child.env_vars)).items())),
+        working_dir=child.working_dir or parent.working_dir,
+        py_modules=child.py_modules or parent.py_modules,
+        pip=child.pip or parent.pip,
+        preload=child.preload,
+    )
+
+
+def as_dict(environment: Environment) -> dict[str, Any]:
+    fields = {
+        "env_vars": dict(environment.env_vars),
+        "working_dir": environment.working_dir,
+        "py_modules": list(environment.py_modules),
+        "pip": list(environment.pip),
+    }
+    return {key: value for key, value in fields.items() if value}
+
+
+def unmet_requirements(requirements: tuple[str, ...]) -> list[str]:
+    """Describe each requirement that this process's packages do not satisfy."""
+    from importlib import metadata
+
+    from packaging.requirements import Requirement
+
+    unmet = []
+    for requirement in map(Requirement, requirements):
+        if requirement.marker is not None and not requirement.marker.evaluate():
+            continue
+        try:
+            installed = metadata.version(requirement.name)
+        except metadata.PackageNotFoundError:
+            unmet.append(f"{requirement} (not installed)")
+        else:
+            if not requirement.specifier.contains(installed, prereleases=True):
+                unmet.append(f"{requirement} ({installed} is installed)")
+    return unmet
+
+
+def _env_vars(variables: Any, option: str) -> tuple[tuple[str, str], ...]:
+    if not isinstance(variables, Mapping):
+        raise TypeError(f"{option} must be a dict of strings, not {type(variables).__name__}.")
+    for name, value in variables.items():
+        # The value stays out of the message: it may be a secret.
+        if not isinstance(name, str) or not isinstance(value, str):
+            raise TypeError(f"{option}[{name!r}] must be a str, not {type(value).__name__}.")
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"{option}[{name!r}] is not a valid environment variable.")
+    return tuple(sorted(variables.items()))
+
+
+def _local_path(value: Any, option: str) -> str:
+    if isinstance(value, ModuleType):
+        value = next(iter(getattr(value, "__path__", ())), None) or value.__file__
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{option} takes paths, not {value!r}.")
+    path: str = os.fspath(value)
+    if "://" in path:
+        raise ValueError(f"{option} takes local paths, not {path!r}. Download it first.")
+    path = os.path.abspath(os.path.expanduser(path))
+    if not os.path.exists(path):
+        raise ValueError(f"{option}: {path} does not exist.")
+    return path
+
+
+def _requirements(value: Any, option: str) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        value = value.get("packages", [])
+    if isinstance(value, str | os.PathLike):
+        value = _read_requirements(_local_path(value, option))
+    if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
+        raise TypeError(f"{option} must be a list of requirements or a file's path, not {value!r}.")
+    if not value:
+        return ()
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    requirements = []
+    for line in value:
+        if line.startswith(("-r ", "--requirement ")):
+            requirements += _requirements(line.split(None, 1)[1], option)
+        elif not line.startswith(("-i ", "-f ", "--")):  # Where to download from does not matter.
+            try:
+                requirements.append(str(Requirement(line.split(" --hash")[0])))
+            except InvalidRequirement as error:
+                raise ValueError(f"{option}: {line!r} is not a requirement. {error}") from None
+    return tuple(requirements)
+
+
+def _read_requirements(path: str) -> list[str]:
+    with open(path, "rb") as file:
+        raw = file.read()
+    # `pip freeze > requirements.txt` writes UTF-16 in Windows PowerShell.
+    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    text = "\n".join(raw.decode(encoding, errors="replace").splitlines()).replace("\\\n", " ")
+    lines = []
+    for line in text.splitlines():
+        line = line.replace("\t", " ").split(" #")[0].strip()
+        if line.startswith(("-r ", "--requirement ")):
+            lines.append("-r " + os.path.join(os.path.dirname(path), line.split(None, 1)[1]))
+        elif line and not line.startswith("#"):
+            lines.append(line)
+    return lines

@@ -1,0 +1,83 @@
+"""Refs to remote values. Each engine subclasses these."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
+
+from sunglint.core.ids import TaskID
+
+if TYPE_CHECKING:
+    import asyncio
+    import concurrent.futures
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class ObjectRef(Generic[T_co]):
+    """A value that may not exist yet. Pass it to `get`, await it, or give it to another call."""
+
+    __slots__ = ()
+
+    def hex(self) -> str:
+        raise NotImplementedError
+
+    def task_id(self) -> TaskID:
+        """The task that produces this value."""
+        raise NotImplementedError
+
+    def future(self) -> concurrent.futures.Future[T_co]:
+        """A future for the value. Cancelling it does not cancel the task."""
+        raise NotImplementedError
+
+    def binary(self) -> bytes:
+        return bytes.fromhex(self.hex())
+
+    def as_future(self) -> asyncio.Future[T_co]:
+        """A future for the value, on the current event loop."""
+        import asyncio
+
+        return asyncio.wrap_future(self.future())
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        return self.as_future().__await__()
+
+    def __repr__(self) -> str:
+        return f"ObjectRef({self.hex()})"
+
+
+class ObjectRefGenerator(Generic[T_co]):
+    """The refs that a remote generator yields, for `for` or `async for`.
+
+    If the generator raises, the last ref holds the error.
+    """
+
+    def __next__(self) -> ObjectRef[T_co]:
+        raise NotImplementedError
+
+    async def __anext__(self) -> ObjectRef[T_co]:
+        raise NotImplementedError
+
+    def completed(self) -> ObjectRef[None]:
+        """A ref that resolves, or fails, when the generator's task has ended."""
+        raise NotImplementedError
+
+    def next_ready(self) -> bool:
+        """Whether `next` would return a ref without waiting."""
+        raise NotImplementedError
+
+    def is_finished(self) -> bool:
+        """Whether the task has ended and every ref has been taken."""
+        raise NotImplementedError
+
+    def __iter__(self) -> ObjectRefGenerator[T_co]:
+        return self
+
+    def __aiter__(self) -> ObjectRefGenerator[T_co]:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("An ObjectRefGenerator cannot be pickled. Pass on the refs that it yields.")
+
+
+Waitable: TypeAlias = ObjectRef[Any] | ObjectRefGenerator[Any]

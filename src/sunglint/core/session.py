@@ -1,0 +1,183 @@
+"""This process's connection to an engine: `init`, `shutdown` and the choice of engine."""
+
+from __future__ import annotations
+
+import atexit
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+from sunglint.core.engine import Engine, EngineModule, SessionConfig
+from sunglint.core.environment import parse_environment
+from sunglint.core.resources import node_spec
+from sunglint.core.spelling import suggestion
+
+ENGINES = ("embedded",)
+
+# Arguments of Ray's `init` that only tune Ray's own processes and logs.
+NO_EFFECT = frozenset(
+    {"configure_logging", "logging_level", "logging_format", "_system_config"}
+    | {"dashboard_host", "dashboard_port", "_plasma_directory", "_node_ip_address"}
+)
+
+current: Engine | None = None
+"""The connected engine. Hot paths compare it by identity to see that a session has changed."""
+
+_lock = threading.RLock()
+_in_worker = False
+_shutdown_hooks: list[Callable[[], None]] = []
+
+
+class RayContext:
+    """What `init` returns. As a context manager, it shuts down on exit."""
+
+    dashboard_url: str | None = None
+
+    def __init__(self, connected: Engine) -> None:
+        self.address_info: dict[str, str] = {
+            "address": connected.session.address,
+            "gcs_address": connected.session.address,
+            "session_dir": connected.session.temp_dir,
+            "node_id": connected.identity().node_id,
+        }
+
+    def __getitem__(self, key: str) -> str:
+        return self.address_info[key]
+
+    def disconnect(self) -> None:
+        shutdown()
+
+    def __enter__(self) -> RayContext:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        shutdown()
+
+    def __repr__(self) -> str:
+        return f"RayContext(address={self['address']!r})"
+
+
+def init(
+    address: str | None = None,
+    *,
+    num_cpus: float | None = None,
+    num_gpus: int | None = None,
+    resources: Mapping[str, float] | None = None,
+    labels: Mapping[str, str] | None = None,
+    object_store_memory: int | None = None,
+    namespace: str | None = None,
+    runtime_env: Mapping[str, Any] | None = None,
+    ignore_reinit_error: bool = False,
+    log_to_driver: bool | None = True,
+    include_dashboard: bool | None = None,
+    engine: str | None = None,
+    _memory: int | None = None,
+    _temp_dir: str | None = None,
+    **others: Any,
+) -> RayContext:
+    """Start a session, or join one. The first remote call does this if the program has not.
+
+    With no `address`, this joins the session of `sunglint start` if there is one. "local" always
+    starts a new session, and "auto" always joins one.
+    """
+    global current
+    _refuse_unsupported(others)
+    if include_dashboard:
+        raise ValueError("include_dashboard=True is not supported: there is no dashboard.")
+    if namespace is not None and (not isinstance(namespace, str) or not namespace):
+        raise ValueError(f"namespace must be a string that is not empty, not {namespace!r}.")
+    if address is not None and not isinstance(address, str):
+        raise TypeError(f"address must be a string, not {address!r}.")
+    config = SessionConfig(
+        address=address,
+        node=node_spec(num_cpus, num_gpus, _memory, object_store_memory, resources, labels),
+        namespace=namespace,
+        environment=parse_environment({} if runtime_env is None else runtime_env),
+        log_to_driver=log_to_driver is None or bool(log_to_driver),
+        temp_dir=None if _temp_dir is None else os.path.abspath(_temp_dir),
+    )
+    with _lock:
+        if current is None:
+            current = load_engine(engine).connect(config)
+            # Registered anew, to run before the exit handlers of modules imported since.
+            atexit.unregister(shutdown)
+            atexit.register(shutdown)
+        elif not ignore_reinit_error:
+            raise RuntimeError(
+                "init() was called twice. Call shutdown() first, or pass ignore_reinit_error=True."
+            )
+        return RayContext(current)
+
+
+def shutdown() -> None:
+    """End this driver's tasks and actors, and the session too if this process started it."""
+    global current
+    with _lock:
+        if current is None or _in_worker:
+            return
+        try:
+            while _shutdown_hooks:
+                _shutdown_hooks.pop()()
+        finally:
+            ending, current = current, None
+            ending.shutdown()
+
+
+def is_initialized() -> bool:
+    """Whether this process is connected to a session."""
+    return current is not None
+
+
+def engine() -> Engine:
+    """The connected engine, after an automatic `init` if need be."""
+    while current is None:
+        init(ignore_reinit_error=True)
+    return current
+
+
+def before_shutdown(hook: Callable[[], None]) -> None:
+    """Run `hook` once, while the engine still works, when this driver shuts down."""
+    _shutdown_hooks.append(hook)
+
+
+def bind_worker(connected: Engine) -> None:
+    """Called by an engine inside its worker, before any user code."""
+    global current, _in_worker
+    current, _in_worker = connected, True
+
+
+def load_engine(name: str | None) -> EngineModule:
+    if sys.platform == "win32":
+        raise OSError("Sunglint runs on Linux and macOS. On Windows, use WSL.")
+    name = name or os.environ.get("SUNGLINT_ENGINE") or "embedded"
+    if name not in ENGINES:
+        raise ValueError(f"There is no engine named {name!r}. {suggestion(name, ENGINES)}")
+    return cast(EngineModule, importlib.import_module(f"sunglint.engines.{name}"))
+
+
+def _refuse_unsupported(arguments: Mapping[str, Any]) -> None:
+    rays_own = (
+        *("local_mode", "job_config", "logging_config", "enable_resource_isolation"),
+        *("cgroup_path", "system_reserved_cpu", "system_reserved_memory", "proxy_server_url"),
+    )
+    for name, value in arguments.items():
+        if name in rays_own:
+            if value not in (None, False):
+                raise ValueError(f"Sunglint does not support init({name}=...).")
+        elif name not in NO_EFFECT:
+            valid = [each for each in init.__kwdefaults__ or () if each[0] != "_"]
+            raise TypeError(f"init() has no argument {name!r}. {suggestion(name, valid)}")
+
+
+def _forget_after_fork() -> None:
+    # The connection is the parent's. A child that makes a remote call gets a session of its own.
+    global current, _in_worker, _lock
+    current, _in_worker, _lock = None, False, threading.RLock()
+    _shutdown_hooks.clear()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_after_fork)

@@ -1,0 +1,1 @@
+"""Implementations of the `Engine` protocol. Internal: programs choose one by name."""

@@ -1,0 +1,1 @@
+"""Events, their one writer, the store and its queries. Internal: see `sunglint.util.state`."""

@@ -1,0 +1,22 @@
+"""Utilities, at Ray's import paths."""
+
+from sunglint.core.actor_handle import list_named_actors
+from sunglint.core.cluster import get_node_ip_address
+from sunglint.util import scheduling_strategies as scheduling_strategies
+from sunglint.util.placement_group import (
+    get_current_placement_group,
+    get_placement_group,
+    placement_group,
+    placement_group_table,
+    remove_placement_group,
+)
+
+__all__ = [
+    "get_current_placement_group",
+    "get_node_ip_address",
+    "get_placement_group",
+    "list_named_actors",
+    "placement_group",
+    "placement_group_table",
+    "remove_placement_group",
+]
