@@ -1,11 +1,64 @@
-"""Fixtures that every test folder shares."""
+"""Fixtures that every test folder shares.
+
+A process has one session at a time. `shared_session` and `cluster` leave theirs open for the next
+test that wants the same, and `start` closes whatever is open. The Ray processes behind them
+outlive that connection, because they take ten seconds to start.
+"""
 
 import os
+import subprocess
+import sys
 import time
 
+import psutil
 import pytest
 
 import sunglint
+from sunglint.core import session as core_session
+from sunglint.core.resources import node_spec
+
+ENGINES = ("embedded", "ray")
+SHARED_NODE = {"num_cpus": 4, "num_gpus": 2, "resources": {"widget": 2}, "labels": {"zone": "a"}}
+RAY_STORE_BYTES = 400_000_000
+
+_left_open = {}
+"""The engine that a fixture left connected, by what it is connected to."""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--engine", choices=ENGINES, help="leave out the tests of the other engine")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "ray: starts Ray, so runs only under tools/loopback-only")
+    # The caller's shell must not send the suite to a real cluster.
+    for name in ("RAY_ADDRESS", "SUNGLINT_ENGINE"):
+        os.environ.pop(name, None)
+
+
+def pytest_collection_modifyitems(config, items):
+    def engine_of(item):
+        if item.get_closest_marker("ray"):
+            return "ray"
+        return item.callspec.params.get("engine") if hasattr(item, "callspec") else None
+
+    if chosen := config.getoption("engine"):
+        others = [item for item in items if engine_of(item) not in (None, chosen)]
+        config.hook.pytest_deselected(items=others)
+        items[:] = [item for item in items if engine_of(item) in (None, chosen)]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("ray") and not _on_a_private_network():
+        reason = "Ray is started only under tools/loopback-only, as `make test` does with root"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def _on_a_private_network():
+    addresses = (each.address for link in psutil.net_if_addrs().values() for each in link)
+    outward = [each for each in addresses if not each.startswith(("127.", "::1", "00:00"))]
+    return not outward and os.environ.get("RAY_USAGE_STATS_ENABLED") == "0"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -14,11 +67,32 @@ def private_home(tmp_path_factory):
     os.environ["SUNGLINT_HOME"] = str(tmp_path_factory.mktemp("home"))
 
 
+@pytest.fixture(autouse=True)
+def _no_session_left_by_others(request):
+    """A test that does not ask for a lasting session does not find one open."""
+    if not {"shared_session", "cluster"} & set(request.fixturenames):
+        _close_if_left_open(*_left_open)
+
+
+def _connect(key, **arguments):
+    if core_session.current is None or _left_open.get(key) is not core_session.current:
+        sunglint.shutdown()
+        _left_open.clear()
+        sunglint.init(**arguments)
+        _left_open[key] = core_session.current
+
+
+def _close_if_left_open(key=None):
+    if key in _left_open and _left_open.pop(key) is core_session.current:
+        sunglint.shutdown()
+
+
 @pytest.fixture
 def start():
     """`start(**init_arguments)` opens a session that ends with the test."""
 
     def start(**arguments):
+        _close_if_left_open(*_left_open)
         sunglint.init(**{"num_cpus": 2, **arguments})
 
     yield start
@@ -29,6 +103,114 @@ def start():
 def session(start):
     """A session with 2 CPUs."""
     start()
+
+
+@pytest.fixture(scope="session", params=["embedded", pytest.param("ray", marks=pytest.mark.ray)])
+def engine(request):
+    """Each engine's name in turn. Its scope makes pytest run one engine's tests together."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def ray_address(private_home):
+    """The address of a Ray with one SHARED_NODE, started by Sunglint in another process."""
+    program = (
+        "import sys, sunglint\n"
+        f"context = sunglint.init(engine='ray', object_store_memory={RAY_STORE_BYTES},\n"
+        f"                        **{SHARED_NODE!r})\n"
+        "print(context['address'], flush=True)\n"
+        "sys.stdin.read()\n"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as holder:
+        address = holder.stdout.readline().strip()
+        assert address, "Ray did not start"
+        yield address
+        _close_if_left_open(("shared", "ray"))
+
+
+@pytest.fixture(scope="session")
+def _shared_arguments(engine, request):
+    if engine == "ray":
+        yield {"address": request.getfixturevalue("ray_address")}
+    else:
+        yield {"address": "local", **SHARED_NODE}
+    _close_if_left_open(("shared", engine))
+
+
+@pytest.fixture
+def shared_session(engine, _shared_arguments):
+    """A session with one SHARED_NODE that other tests use too. Its value is the engine's name.
+
+    No node can join it. Leave it as it was: kill your actors and remove your groups.
+    """
+    _connect(("shared", engine), engine=engine, **_shared_arguments)
+    return engine
+
+
+class LabelledCluster:
+    """A head with no CPUs, and two nodes of 2 CPUs whose ids are `zones["a"]` and `zones["b"]`."""
+
+    def __init__(self, engine):
+        self.engine = engine
+        self._store = RAY_STORE_BYTES // 2 if engine == "ray" else None
+        head = node_spec(num_cpus=0, num_gpus=0, object_store_memory=self._store)
+        self._cluster = core_session.load_engine(engine).start_cluster(head)
+        self._usable = set()
+        self._added = set()
+        self.address = self._cluster.address
+        self.head_id = self._cluster.head_id
+        self.zones = {}
+
+    def add_node(self, **arguments):
+        """Add a node, with the arguments of `init`, and return its id."""
+        defaults = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": self._store}
+        node_id = self._cluster.add_node(node_spec(**defaults | arguments))
+        self._usable.add(node_id)
+        self._added.add(node_id)
+        return node_id
+
+    def remove_node(self, node_id):
+        self._usable.discard(node_id)
+        self._added.discard(node_id)
+        self._cluster.remove_node(node_id)
+
+    def drain_node(self, node_id, deadline_s=60):
+        self._usable.discard(node_id)
+        self._cluster.drain_node(node_id, deadline_s)
+
+    def remove_others(self):
+        for node_id in self._added - (self._usable & set(self.zones.values())):
+            self.remove_node(node_id)
+
+    def restore_zones(self):
+        for zone in "ab":
+            if self.zones.get(zone) not in self._usable:
+                self.zones[zone] = self.add_node(num_cpus=2, labels={"zone": zone})
+
+    def shutdown(self):
+        self._cluster.shutdown()
+
+
+@pytest.fixture(scope="session")
+def _labelled_cluster(engine, private_home):
+    _close_if_left_open(*_left_open)
+    cluster = LabelledCluster(engine)
+    yield cluster
+    _close_if_left_open(("cluster", engine))
+    cluster.shutdown()
+
+
+@pytest.fixture
+def cluster(engine, _labelled_cluster):
+    """A LabelledCluster, with this process connected to it. Its nodes are put back afterwards.
+
+    Other tests use it too, so `nodes()` may list dead ones.
+    """
+    _labelled_cluster.restore_zones()
+    _connect(("cluster", engine), engine=engine, address=_labelled_cluster.address)
+    yield _labelled_cluster
+    _labelled_cluster.remove_others()
 
 
 @pytest.fixture
