@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from sunglint import exceptions
 from sunglint._version import __version__
+from sunglint.core import ray_alias as _ray_alias
 from sunglint.core.actor_class import method
 from sunglint.core.actor_handle import get_actor, kill
 from sunglint.core.cluster import available_resources, cluster_resources, nodes
@@ -62,6 +63,7 @@ else:
     def __getattr__(name: str) -> Any:
         if name in _LAZY_MODULES:
             return importlib.import_module(f"sunglint.{name}")
+        _ray_alias.refuse_missing_package(name)
         raise AttributeError(
             f"sunglint has no attribute {name!r}. "
             "docs/compatibility.md lists the parts of Ray that Sunglint provides."
