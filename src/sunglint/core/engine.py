@@ -57,12 +57,15 @@ class SessionConfig(Struct, frozen=True):
     environment: Environment = Environment()
     log_to_driver: bool = True
     temp_dir: str | None = None
+    metrics_port: int | None = None
+    """Where to open the Prometheus endpoint. 0 takes a free port."""
 
 
 class SessionInfo(Struct, frozen=True):
     name: str
     address: str
     temp_dir: str
+    metrics_url: str | None = None
 
 
 class NodeInfo(Struct, frozen=True):

@@ -14,6 +14,7 @@ from sunglint.core.engine import Engine, EngineModule, SessionConfig
 from sunglint.core.environment import parse_environment
 from sunglint.core.resources import node_spec
 from sunglint.core.spelling import suggestion
+from sunglint.history.limits import Limits
 
 ENGINES = ("embedded",)
 
@@ -43,6 +44,7 @@ class RayContext:
             "session_dir": connected.session.temp_dir,
             "node_id": connected.identity().node_id,
         }
+        self.metrics_url = connected.session.metrics_url
 
     def __getitem__(self, key: str) -> str:
         return self.address_info[key]
@@ -74,6 +76,8 @@ def init(
     log_to_driver: bool | None = True,
     include_dashboard: bool | None = None,
     engine: str | None = None,
+    metrics_export_port: int | None = None,
+    _metrics_export_port: int | None = None,
     _memory: int | None = None,
     _temp_dir: str | None = None,
     **others: Any,
@@ -98,7 +102,9 @@ def init(
         environment=parse_environment({} if runtime_env is None else runtime_env),
         log_to_driver=log_to_driver is None or bool(log_to_driver),
         temp_dir=None if _temp_dir is None else os.path.abspath(_temp_dir),
+        metrics_port=_metrics_port(metrics_export_port, _metrics_export_port),
     )
+    Limits.from_environment()  # A bad setting is reported here, and not in a background process.
     with _lock:
         if current is None:
             current = load_engine(engine).connect(config)
@@ -156,6 +162,16 @@ def load_engine(name: str | None) -> EngineModule:
     if name not in ENGINES:
         raise ValueError(f"There is no engine named {name!r}. {suggestion(name, ENGINES)}")
     return cast(EngineModule, importlib.import_module(f"sunglint.engines.{name}"))
+
+
+def _metrics_port(port: int | None, rays_spelling: int | None) -> int | None:
+    if port is None:
+        port = rays_spelling
+    elif rays_spelling not in (None, port):
+        raise ValueError("Pass metrics_export_port or _metrics_export_port, not both.")
+    if port is not None and (type(port) is not int or not 0 <= port <= 65535):
+        raise ValueError(f"metrics_export_port must be a number from 0 to 65535, not {port!r}.")
+    return port
 
 
 def _refuse_unsupported(arguments: Mapping[str, Any]) -> None:

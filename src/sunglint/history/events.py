@@ -1,20 +1,21 @@
 """What producers tell the history.
 
 Each event is a snapshot of one record, never a delta, so that events may arrive late, twice or
-out of order. Times are Unix seconds. An integer id is shown as 16 hexadecimal digits.
+out of order. Times are Unix seconds. An integer id is below 2**63, and is shown as 16 hexadecimal
+digits. An event that has been sent is never changed.
 """
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-Id = int | str
+Id = Annotated[int, Meta(le=2**63 - 1)] | str
 TaskType = Literal["NORMAL_TASK", "ACTOR_CREATION_TASK", "ACTOR_TASK"]
 
 
-class BaseEvent(Struct, array_like=True, gc=False):
+class BaseEvent(Struct, array_like=True, gc=False, tag_field="event"):
     pass
 
 
@@ -35,7 +36,10 @@ class TaskDefinition(BaseEvent, tag=1):
 
 
 class TaskAttempt(BaseEvent, tag=2):
-    """One attempt at a task. A short one may be reported only once, when it has ended."""
+    """One attempt at a task. A short one may be reported only once, when it has ended.
+
+    Of two snapshots, one that has ended wins, and otherwise the one that holds the later time.
+    """
 
     task_id: Id
     attempt_number: int
@@ -157,6 +161,55 @@ class LibraryEvent(BaseEvent, tag=10):
     """Values that JSON can hold."""
 
 
+class NodeUsage(BaseEvent, tag=11):
+    """What a node has free now. For the metrics endpoint only."""
+
+    node_id: Id
+    resources_available: dict[str, float]
+    object_store_bytes: int = 0
+    spilled_bytes: int = 0
+    object_count: int = 0
+
+
+class MetricSeries(Struct, array_like=True, gc=False):
+    kind: Literal["counter", "gauge", "histogram"]
+    name: str
+    description: str
+    tags: dict[str, str]
+    value: float
+    """A counter's total, a gauge's value or a histogram's sum, in one process since it began."""
+    boundaries: list[float] = []
+    bucket_counts: list[int] = []
+    """One count for each boundary and one for the rest. They are not cumulative."""
+
+
+class MetricReport(BaseEvent, tag=12):
+    """The series that have changed in one process. For the metrics endpoint only."""
+
+    worker_id: str
+    job_id: str
+    node_id: str
+    is_driver: bool
+    sequence: int
+    series: list[MetricSeries]
+
+
+class FeedCounters(BaseEvent, tag=13, frozen=True):
+    """How many events a feed has taken, and what became of them. For the metrics endpoint only."""
+
+    received: int = 0
+    stored: int = 0
+    dropped: int = 0
+
+
+ENDED_STATES = frozenset({"FINISHED", "FAILED"})
+
+
+def hex_id(identifier: Id) -> str:
+    """An id as users see it."""
+    return identifier if isinstance(identifier, str) else f"{identifier:016x}"
+
+
 Event = (
     TaskDefinition
     | TaskAttempt
@@ -168,4 +221,7 @@ Event = (
     | GroupState
     | LogChunk
     | LibraryEvent
+    | NodeUsage
+    | MetricReport
+    | FeedCounters
 )

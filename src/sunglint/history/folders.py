@@ -1,0 +1,113 @@
+"""Sessions' folders on disk: which exist, which are being written, and their removal."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+import sys
+
+from msgspec import Struct
+
+from sunglint.history.home import history_dir
+
+STORE_FILE = "history.sqlite3"
+LOCK_FILE = "writer.lock"
+
+_NETWORK_TYPES = re.compile(
+    r"nfs|cifs|smb|afs|afpfs|webdav|9p|virtiofs|ceph|lustre|gpfs|beegfs|wekafs|panfs|gfs2|ocfs2"
+    r"|glusterfs|fuse(?!blk|\.fuse-overlayfs)|macfuse|osxfuse"
+)
+
+
+class Folder(Struct, frozen=True):
+    path: str
+    size: int
+    written_at: float
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+
+def session_folders() -> list[Folder]:
+    """Every session's folder, the one written longest ago first."""
+    folders = []
+    with contextlib.suppress(FileNotFoundError), os.scandir(history_dir()) as entries:
+        for entry in entries:
+            # Another process may be removing it, and strangers' files are not ours to count.
+            with contextlib.suppress(OSError), os.scandir(entry.path) as files:
+                stats = [each.stat() for each in files if each.name.startswith(STORE_FILE)]
+                if stats:
+                    size = sum(stat.st_size for stat in stats)
+                    written_at = os.stat(os.path.join(entry.path, STORE_FILE)).st_mtime
+                    folders.append(Folder(entry.path, size, written_at))
+    return sorted(folders, key=lambda folder: folder.written_at)
+
+
+def claim(folder: str) -> int:
+    """Mark `folder` as being written, until the returned descriptor closes or this process dies."""
+    descriptor = os.open(os.path.join(folder, LOCK_FILE), os.O_CREAT | os.O_RDWR, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def has_writer(folder: str) -> bool:
+    try:
+        with open(os.path.join(folder, LOCK_FILE), "rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def remove(folder: Folder) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(folder.path)
+
+
+def prune(total_bytes: int, max_sessions: int) -> list[Folder]:
+    """Remove the oldest ended sessions until the rest fit. Return those that remain."""
+    remaining = session_folders()
+    size = sum(folder.size for folder in remaining)
+    for folder in list(remaining):
+        if size <= total_bytes and len(remaining) <= max_sessions:
+            break
+        with contextlib.suppress(OSError):
+            if not has_writer(folder.path):
+                remove(folder)
+                remaining.remove(folder)
+                size -= folder.size
+    return remaining
+
+
+def is_on_network(path: str) -> bool:
+    """Whether other machines may open `path`. WAL's shared memory does not reach them."""
+    path = os.path.join(os.path.realpath(path), "")
+    longest, kind = -1, ""
+    for mount_point, file_system in mounts():
+        if path.startswith(os.path.join(mount_point, "")) and len(mount_point) >= longest:
+            longest, kind = len(mount_point), file_system
+    return _NETWORK_TYPES.match(kind) is not None
+
+
+def mounts() -> list[tuple[str, str]]:
+    """Each mount point and the type of its file system."""
+    if sys.platform == "linux":
+        # psutil would do, but importing it takes longer than a short session's whole record.
+        with contextlib.suppress(OSError), open("/proc/self/mounts", errors="replace") as table:
+            return [
+                (re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), point), kind)
+                for _, point, kind, *_ in (line.split(" ") for line in table)
+            ]
+    import psutil
+
+    return [(each.mountpoint, each.fstype) for each in psutil.disk_partitions(all=True)]
