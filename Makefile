@@ -1,0 +1,61 @@
+# Needs only Python 3.10 or newer and make. Each target makes the virtual environment that it uses.
+
+PYTHON ?= python3
+VENV ?= .venv
+DEMO_VENV ?= .venv-demo
+ARGS ?=
+
+BIN = $(VENV)/bin
+LOOPBACK_ONLY = $(BIN)/python tools/loopback-only
+
+.PHONY: help demo test lint format bench clean
+.DELETE_ON_ERROR:
+
+help:
+	@echo 'make demo     load digits, train through a crash, and serve the model'
+	@echo 'make test     run the tests          (ARGS="tests/data --engine embedded")'
+	@echo 'make lint     run ruff, mypy and import-linter'
+	@echo 'make format   apply what ruff can fix'
+	@echo 'make bench    compare with Ray       (ARGS="start core --rounds 5")'
+	@echo 'make clean    remove the virtual environments and caches'
+
+demo: $(DEMO_VENV)/demo-installed
+	$(DEMO_VENV)/bin/python examples/digits.py
+
+# Where the network cannot be isolated, the tests that would start Ray skip themselves.
+test: $(VENV)/installed
+	@if $(LOOPBACK_ONLY) true 2>/dev/null; then isolated='$(LOOPBACK_ONLY)'; \
+	else isolated=; echo 'The network cannot be isolated here, so no test will start Ray.'; fi; \
+	set -x; $$isolated $(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports --no-logo
+
+format: $(VENV)/installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: $(VENV)/installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv .venv-demo .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+
+$(VENV)/installed: $(VENV)/versions.txt pyproject.toml
+	$(BIN)/python -m pip install -r $< -e '.[all]' 'ray[default]'
+	@touch $@
+
+$(DEMO_VENV)/demo-installed: $(DEMO_VENV)/versions.txt pyproject.toml
+	$(DEMO_VENV)/bin/python -m pip install -c $< -e '.[train,serve]' scikit-learn torch
+	@touch $@
+
+# Many of the pinned releases need Python 3.11, so on 3.10 only torch and Ray keep their pins.
+%/versions.txt: requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
+	{ echo 'Sunglint needs Python 3.10 or newer. Name one, as in: make demo PYTHON=python3.12'; exit 1; }
+	test -x $*/bin/pip || $(PYTHON) -m venv $*
+	@if $*/bin/python -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then cp $< $@; \
+	else sed -E '/^(torch|ray)==/!s/==.*//' $< > $@; fi
