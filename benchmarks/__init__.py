@@ -1,0 +1,1 @@
+"""Sunglint beside its peers: `python -m benchmarks --help`."""

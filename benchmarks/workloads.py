@@ -1,0 +1,114 @@
+"""What is measured, and on what.
+
+To add a workload, write a plain Ray program in `programs/` that ends with `measure.report(...)`,
+and give it a row in WORKLOADS. It reaches Ray through the one line `import ray`.
+"""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Contender:
+    title: str
+    launcher: tuple[str, ...] = ()
+    """Python's arguments ahead of the program."""
+    import_line: str = "import ray"
+    variables: dict[str, str] = field(default_factory=dict)
+    starts_ray: bool = False
+
+
+@dataclass(frozen=True)
+class Figure:
+    title: str
+    more_is_better: bool
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    programs: dict[str, str]
+    """The file in `programs/` that each contender runs."""
+    figures: dict[str, Figure]
+
+
+SUNGLINT = "sunglint"
+
+CONTENDERS = {
+    SUNGLINT: Contender("Sunglint", launcher=("-m", "sunglint", "run")),
+    "ray": Contender("Ray", starts_ray=True),
+    "pool": Contender("ProcessPoolExecutor"),
+    "ray-engine": Contender(
+        "Sunglint on Ray",
+        import_line="import sunglint as ray",
+        variables={"SUNGLINT_ENGINE": "ray"},
+        starts_ray=True,
+    ),
+}
+
+
+def rate(title):
+    return Figure(title, more_is_better=True)
+
+
+def cost(title):
+    return Figure(title, more_is_better=False)
+
+
+WORKLOADS = {
+    "start": Workload(
+        "Starting, and then doing nothing",
+        {SUNGLINT: "start.py", "ray": "start.py"},
+        {
+            "since_launch_s": cost("first result, from launching Python (s)"),
+            "since_first_line_s": cost("first result, from the first line (s)"),
+            "idle_mb": cost("idle memory (MB)"),
+            "idle_cpu": cost("idle CPU (% of a core)"),
+            "processes": cost("processes"),
+        },
+    ),
+    "core": Workload(
+        "Tasks, actors and objects",
+        {SUNGLINT: "core.py", "ray": "core.py", "pool": "pool.py", "ray-engine": "core.py"},
+        {
+            "tasks": rate("tasks a second"),
+            "task_round_trips": rate("task round trips a second"),
+            "actor_calls": rate("actor calls a second"),
+            "actor_round_trips": rate("actor round trips a second"),
+            "new_actors": rate("new actors a second"),
+            "shared_gb": rate("100 MB arrays shared (GB/s)"),
+        },
+    ),
+    "wait": Workload(
+        "10,000 results taken one at a time with wait",
+        {SUNGLINT: "wait.py", "ray": "wait.py"},
+        {"results": rate("results a second")},
+    ),
+    "backlog": Workload(
+        "100,000 and 1,000,000 tasks queued behind busy workers",
+        {SUNGLINT: "backlog.py"},
+        {
+            "short_us": cost("a task in the short queue (µs)"),
+            "long_us": cost("a task in the long queue (µs)"),
+            "long_over_short": cost("long over short"),
+            "long_bytes": cost("a task in the long queue (bytes)"),
+        },
+    ),
+    "batches": Workload(
+        "1,000,000 tasks in 100 batches",
+        {SUNGLINT: "batches.py"},
+        {
+            "early_mb": cost("memory after 10 batches (MB)"),
+            "halfway_mb": cost("memory after 50 batches (MB)"),
+            "final_mb": cost("memory after 100 batches (MB)"),
+            "tasks": rate("tasks a second"),
+        },
+    ),
+    "actors": Workload(
+        "500 actors alive at once",
+        {SUNGLINT: "actors.py"},
+        {
+            "all_ready_s": cost("until all have answered (s)"),
+            "each_mb": cost("memory an actor (MB)"),
+        },
+    ),
+}

@@ -1,0 +1,81 @@
+"""The benchmarks run, at a tiny size, and their arithmetic is right. No test judges a speed."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+with pytest.MonkeyPatch.context() as patch:
+    patch.syspath_prepend(ROOT)
+    from benchmarks import report
+    from benchmarks.workloads import WORKLOADS, Workload, cost, rate
+
+
+@pytest.fixture
+def bench(tmp_path):
+    def bench(*arguments):
+        saved = tmp_path / "figures.json"
+        options = ["--rounds", "1", "--scale", "0.005", "--timeout", "100", "--json", saved]
+        done = subprocess.run(
+            [sys.executable, "-m", "benchmarks", *options, *arguments],
+            cwd=ROOT,
+            capture_output=True,
+            text=True,
+        )
+        return done, json.loads(saved.read_text())["results"] if saved.exists() else None
+
+    return bench
+
+
+def cells(table):
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()]
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_each_workload_reports_all_of_its_figures(bench, name):
+    done, results = bench(name, "--on", "sunglint,pool")
+    assert done.returncode == 0, done.stderr
+    (figures,) = results[name]["sunglint"]
+    assert figures.keys() == WORKLOADS[name].figures.keys()
+    assert all(figure.title in done.stdout for figure in WORKLOADS[name].figures.values())
+
+
+@pytest.mark.ray
+def test_the_same_program_runs_on_ray(bench):
+    done, results = bench("wait", "--on", "sunglint,ray")
+    assert done.returncode == 0, done.stderr
+    assert results["wait"]["ray"][0]["results"] > 0
+    assert "Sunglint vs Ray" in done.stdout
+
+
+def test_a_program_that_overruns_is_shown_as_failed(bench):
+    done, results = bench("start", "--on", "sunglint", "--scale", "1", "--timeout", "0.5")
+    assert (done.returncode, results) == (1, {"start": {"sunglint": None}})
+    assert "start.py was still running after 0.5 s" in done.stderr
+    assert "failed" in done.stdout
+
+
+def test_an_unknown_workload_is_refused_with_the_known_ones(bench):
+    done, _ = bench("stat")
+    assert done.returncode == 2
+    assert "'stat' is not one of: start, core" in done.stderr
+
+
+def test_ratios_are_of_medians_and_above_one_where_sunglint_is_better():
+    workload = Workload("", {}, {"rate": rate("rate"), "time": cost("time"), "cpu": cost("cpu")})
+    trials = {
+        "sunglint": [{"rate": each, "time": 2, "cpu": 0} for each in (900, 1000, 1900)],
+        "ray": [{"rate": 100, "time": 5, "cpu": 8}],
+        "pool": [{"rate": 2000}],
+    }
+    header, _, *rows = cells(report.table(workload, trials))
+    assert header[4:] == ["Sunglint vs Ray", "Sunglint vs ProcessPoolExecutor"]
+    assert rows == [
+        ["rate", "1,000 ±50%", "100", "2,000", "10x", "0.5x"],
+        ["time", "2 ±0%", "5", "", "2.5x", ""],
+        ["cpu", "0", "8", "", "", ""],
+    ]
