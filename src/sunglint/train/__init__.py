@@ -1,0 +1,52 @@
+"""Data-parallel training that survives crashes, through Ray Train's API."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from sunglint.core.extras import require_extra
+from sunglint.train._callbacks import UserCallback
+from sunglint.train._checkpoint import Checkpoint
+from sunglint.train._config import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
+from sunglint.train._context import (
+    TrainContext,
+    get_checkpoint,
+    get_context,
+    get_dataset_shard,
+    report,
+)
+from sunglint.train._errors import ControllerError, TrainingFailedError, WorkerGroupError
+from sunglint.train._result import Result
+from sunglint.train.backend import BackendConfig
+
+require_extra("train", "numpy", "pyarrow")
+
+__all__ = [
+    "BackendConfig",
+    "Checkpoint",
+    "CheckpointConfig",
+    "ControllerError",
+    "FailureConfig",
+    "Result",
+    "RunConfig",
+    "ScalingConfig",
+    "TrainContext",
+    "TrainingFailedError",
+    "UserCallback",
+    "WorkerGroupError",
+    "get_checkpoint",
+    "get_context",
+    "get_dataset_shard",
+    "report",
+]
+
+if TYPE_CHECKING:
+    from sunglint.train import torch as torch
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("torch", "data_parallel_trainer"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(
+            f"sunglint.train has no attribute {name!r}. "
+            "docs/train.md lists the parts of Ray Train that Sunglint provides."
+        )

@@ -1,0 +1,47 @@
+"""How a framework joins a group of workers into one job. Subclass both classes to add one."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from sunglint.train._worker_group import WorkerGroup
+
+__all__ = ["Backend", "BackendConfig"]
+
+
+class Backend:
+    """Runs in the process that called `fit()`, once for each attempt.
+
+    `worker_group` has a length, and `execute`, `execute_async`, `execute_single` and
+    `execute_single_async` to run a function in its workers.
+    """
+
+    def on_start(self, worker_group: WorkerGroup, backend_config: Any) -> None:
+        """The workers are up and know their ranks."""
+
+    def on_training_start(self, worker_group: WorkerGroup, backend_config: Any) -> None:
+        """The training loops are about to begin."""
+
+    def on_shutdown(self, worker_group: WorkerGroup, backend_config: Any) -> None:
+        """The workers are about to be stopped. After a failure, some may be dead."""
+
+
+@dataclass
+class BackendConfig:
+    """A backend's settings."""
+
+    _preload: ClassVar[tuple[str, ...]] = ()
+    """Slow imports that the engine may do once for all workers."""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return Backend
+
+    @property
+    def train_func_context(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        """Makes the context manager that each worker holds around its training loop."""
+        return contextlib.nullcontext

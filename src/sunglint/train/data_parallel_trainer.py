@@ -1,0 +1,133 @@
+"""The trainer that every framework's trainer is made from."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import logging
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from sunglint.core import objects
+from sunglint.train._callbacks import TrainRunContext
+from sunglint.train._config import RunConfig, ScalingConfig, check_type, refuse
+from sunglint.train._controller import Controller
+from sunglint.train._errors import add_note
+from sunglint.train._result import Result
+from sunglint.train._run_folder import RunFolder
+from sunglint.train._worker import TrainingLoop
+from sunglint.train.backend import BackendConfig
+
+if TYPE_CHECKING:
+    from sunglint.data import Dataset
+
+__all__ = ["DataParallelTrainer"]
+
+logger = logging.getLogger("sunglint.train")
+
+
+class DataParallelTrainer:
+    """Runs one function on a group of workers, and restarts the group when it fails.
+
+    `train_loop_per_worker` takes `train_loop_config`, or no argument. Each of `datasets` is
+    split equally among the workers, which read it with `get_dataset_shard`.
+    """
+
+    def __init__(
+        self,
+        train_loop_per_worker: Callable[..., Any],
+        *,
+        train_loop_config: dict[str, Any] | None = None,
+        backend_config: BackendConfig | None = None,
+        scaling_config: ScalingConfig | None = None,
+        run_config: RunConfig | None = None,
+        datasets: Mapping[str, Dataset] | None = None,
+        dataset_config: None = None,
+        validation_config: None = None,
+        metadata: None = None,
+        resume_from_checkpoint: None = None,
+    ) -> None:
+        refuse(
+            type(self).__name__,
+            dataset_config=dataset_config,
+            validation_config=validation_config,
+            metadata=metadata,
+            resume_from_checkpoint=resume_from_checkpoint,
+        )
+        if not _takes_config(train_loop_per_worker) and train_loop_config:
+            logger.warning(
+                "train_loop_per_worker has no required argument, so it is not given "
+                "train_loop_config."
+            )
+        self.train_loop_per_worker = train_loop_per_worker
+        self.train_loop_config = train_loop_config
+        self.backend_config = backend_config or BackendConfig()
+        check_type(self.backend_config, BackendConfig, "backend_config")
+        self.scaling_config = scaling_config or ScalingConfig()
+        check_type(self.scaling_config, ScalingConfig, "scaling_config")
+        self.run_config = run_config or RunConfig()
+        check_type(self.run_config, RunConfig, "run_config")
+        self.datasets = _checked_datasets(datasets)
+
+    def fit(self) -> Result:
+        """Train, resuming from the run's folder if it exists.
+
+        Raises WorkerGroupError or ControllerError when no restart is left.
+        """
+        config = self.run_config
+        run = TrainRunContext(
+            os.urandom(16).hex(),
+            config,
+            self.train_loop_config,
+            self.scaling_config,
+            self.backend_config,
+        )
+        function, loop_config = self.train_loop_per_worker, self.train_loop_config
+        arguments = ({} if loop_config is None else loop_config,) if _takes_config(function) else ()
+        try:
+            loop = objects.put(
+                TrainingLoop(function, arguments, self.backend_config.train_func_context)
+            )
+        except TypeError as error:
+            add_note(error, "train_loop_per_worker and train_loop_config must be picklable.")
+            raise
+        path = os.path.join(config.storage_path, config.name)
+        with contextlib.closing(RunFolder(path, config.checkpoint_config)) as folder:
+            return Controller(run, folder, loop, self.datasets).run()
+
+
+def _takes_config(function: Any) -> bool:
+    if not callable(function):
+        raise TypeError(f"train_loop_per_worker must be a function, not {function!r}.")
+    lazy = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if any(is_kind(function) for is_kind in lazy):
+        raise TypeError("train_loop_per_worker must be a plain function: no `async`, no `yield`.")
+    parameters = inspect.signature(function).parameters.values()
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    required = [
+        p
+        for p in parameters
+        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    if required not in ([], positional[:1]):
+        raise ValueError(
+            "train_loop_per_worker must take train_loop_config as its one positional argument, "
+            f"or none, but it requires {[p.name for p in required]}."
+        )
+    return bool(required)
+
+
+def _checked_datasets(datasets: Any) -> dict[str, Dataset]:
+    if datasets is None:
+        return {}
+    if not isinstance(datasets, Mapping):
+        raise TypeError(
+            f'datasets must be a dict such as {{"train": dataset}}, not {type(datasets).__name__}.'
+        )
+    from sunglint.data import Dataset
+
+    for name, dataset in datasets.items():
+        if not isinstance(dataset, Dataset):
+            raise TypeError(f"datasets[{name!r}] must be a Dataset, not {type(dataset).__name__}.")
+    return dict(datasets)

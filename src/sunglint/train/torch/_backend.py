@@ -1,0 +1,151 @@
+"""Joins the workers into a `torch.distributed` process group.
+
+On one machine the ranks meet through a file and talk over loopback, so no port faces the network.
+On several, they meet at a TCP store on rank 0's node address.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import tempfile
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import psutil
+import torch
+from torch import distributed
+
+from sunglint.core import session
+from sunglint.core.cluster import get_node_ip_address
+from sunglint.core.resources import check_amount
+from sunglint.train._context import get_context
+from sunglint.train._worker import count_collectives_with
+from sunglint.train.backend import Backend, BackendConfig
+from sunglint.train.torch._prepare import get_device
+
+if TYPE_CHECKING:
+    from sunglint.train._worker_group import WorkerGroup
+
+_LOOPBACK = "127.0.0.1"
+
+
+@dataclass
+class TorchConfig(BackendConfig):
+    """`backend` is "nccl" on GPUs and "gloo" otherwise. `timeout_s` bounds a collective."""
+
+    backend: str | None = None
+    init_method: str = "env"
+    timeout_s: float = 1800
+
+    # Building the first optimiser imports torch._dynamo, which takes as long as torch itself.
+    _preload: ClassVar[tuple[str, ...]] = ("torch", "torch._dynamo", "sunglint.train.torch")
+
+    def __post_init__(self) -> None:
+        if self.init_method not in ("env", "tcp"):
+            raise ValueError(f'init_method must be "env" or "tcp", not {self.init_method!r}.')
+        if not check_amount(self.timeout_s, "timeout_s"):
+            raise ValueError("timeout_s must be more than 0.")
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return TorchBackend
+
+
+class Rendezvous(NamedTuple):
+    address: str
+    port: int
+    file: str | None
+
+
+class TorchBackend(Backend):
+    def on_start(self, worker_group: WorkerGroup, backend_config: TorchConfig) -> None:
+        nodes = {location.node_id for location in worker_group.locations}
+        one_machine = len(nodes) == 1 or session.engine().capabilities.shared_disk
+        rendezvous = worker_group.execute_single(0, _open_rendezvous, one_machine)
+        worker_group.execute(
+            _join_process_group, rendezvous, backend_config.backend, backend_config.timeout_s
+        )
+
+
+_listener: socket.socket | None = None
+
+
+def _open_rendezvous(one_machine: bool) -> Rendezvous:
+    global _listener
+    if one_machine:
+        folder = session.engine().session.temp_dir
+        descriptor, file = tempfile.mkstemp(prefix="rendezvous-", dir=folder)
+        os.close(descriptor)
+        # The port is for libraries that read MASTER_PORT and open a store of their own.
+        with socket.create_server((_LOOPBACK, 0)) as probe:
+            return Rendezvous(_LOOPBACK, probe.getsockname()[1], file)
+    # Bound here and handed to torch, which would listen on every interface and race for the port.
+    address = get_node_ip_address()
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    _listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+    return Rendezvous(address, _listener.getsockname()[1], None)
+
+
+def _join_process_group(rendezvous: Rendezvous, backend: str | None, timeout_s: float) -> None:
+    context, device = get_context(), get_device()
+    rank, size = context.get_world_rank(), context.get_world_size()
+    variables = {
+        "RANK": rank,
+        "WORLD_SIZE": size,
+        "LOCAL_RANK": context.get_local_rank(),
+        "LOCAL_WORLD_SIZE": context.get_local_world_size(),
+        "NODE_RANK": context.get_node_rank(),
+        "MASTER_ADDR": rendezvous.address,
+        "MASTER_PORT": rendezvous.port,
+        "ACCELERATE_TORCH_DEVICE": device,
+    }
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    # Left alone, gloo listens on whatever the host's name resolves to.
+    if interface := _interface_with(_LOOPBACK if rendezvous.file else get_node_ip_address()):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        if rendezvous.file:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+    timeout = timedelta(seconds=timeout_s)
+    c10d: Any = distributed  # Its stores are public, but not exported to type checkers.
+    if rendezvous.file:
+        store = c10d.FileStore(rendezvous.file, size)
+    else:
+        store = c10d.TCPStore(
+            rendezvous.address,
+            rendezvous.port,
+            size,
+            is_master=rank == 0,
+            timeout=timeout,
+            wait_for_workers=False,
+            master_listen_fd=None if _listener is None else _listener.detach(),
+        )
+    store.set_timeout(timeout)
+    distributed.init_process_group(
+        backend or ("nccl" if device.type == "cuda" else "gloo"),
+        store=store,
+        rank=rank,
+        world_size=size,
+        timeout=timeout,
+    )
+    count_collectives_with(_collectives_begun)
+
+
+def _interface_with(address: str) -> str | None:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return str(name)
+    return None
+
+
+def _collectives_begun() -> int | None:
+    # Torch has no public form of this count. Without it, a deadlock is only warned about.
+    count = getattr(distributed.group.WORLD, "_get_sequence_number_for_group", None)
+    try:
+        return None if count is None else int(count())
+    except RuntimeError:
+        return None

@@ -1,0 +1,129 @@
+"""Adapts a model and a data loader to the worker that they are in."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any, cast
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
+
+from sunglint.core import device as worker_device
+from sunglint.train._context import current_run
+
+logger = logging.getLogger("sunglint.train")
+
+_LOADER_SETTINGS = (
+    *("batch_size", "num_workers", "collate_fn", "pin_memory", "drop_last", "timeout"),
+    *("worker_init_fn", "multiprocessing_context", "generator", "prefetch_factor"),
+    *("persistent_workers", "in_order"),
+)
+
+
+def get_device() -> torch.device:
+    """Return the device of this training worker."""
+    current_run("get_device")
+    return torch.device(worker_device.current() or "cpu")
+
+
+def prepare_model(
+    model: torch.nn.Module,
+    move_to_device: bool | torch.device = True,
+    parallel_strategy: str | None = "ddp",
+    parallel_strategy_kwargs: dict[str, Any] | None = None,
+) -> torch.nn.Module:
+    """Move the model to this worker's device and, with several workers, wrap it in DDP."""
+    size = current_run("prepare_model").context.get_world_size()
+    if parallel_strategy not in ("ddp", None):
+        raise ValueError(
+            f'Sunglint does not support parallel_strategy={parallel_strategy!r}. Use "ddp" or None.'
+        )
+    device = move_to_device if isinstance(move_to_device, torch.device) else get_device()
+    if move_to_device:
+        model = model.to(device)
+    if parallel_strategy is None or size == 1:
+        return model
+    on_gpu = {"device_ids": [device], "output_device": device} if device.type == "cuda" else {}
+    arguments: dict[str, Any] = on_gpu | (parallel_strategy_kwargs or {})
+    return DistributedDataParallel(model, **arguments)
+
+
+def prepare_data_loader(
+    data_loader: DataLoader[Any],
+    add_dist_sampler: bool = True,
+    move_to_device: bool = True,
+    auto_transfer: bool = True,
+) -> DataLoader[Any]:
+    """Give this rank its own share of the loader's dataset, on this worker's device.
+
+    To shuffle anew, call `loader.sampler.set_epoch(epoch)` before each epoch. A loader that has
+    a DistributedSampler or an IterableDataset is not split. `auto_transfer` lets the copy to a
+    GPU run without blocking.
+    """
+    size = current_run("prepare_data_loader").context.get_world_size()
+    is_split = isinstance(data_loader.sampler, DistributedSampler)
+    is_stream = isinstance(data_loader.dataset, IterableDataset)
+    if add_dist_sampler and size > 1 and not is_split and not is_stream:
+        data_loader = _with_distributed_sampler(data_loader)
+    if move_to_device and (device := get_device()).type != "cpu":
+        return cast(DataLoader[Any], DeviceLoader(data_loader, device, auto_transfer))
+    return data_loader
+
+
+def _with_distributed_sampler(loader: DataLoader[Any]) -> DataLoader[Any]:
+    if loader.batch_sampler is not None and loader.batch_size is None:
+        raise ValueError(
+            "A loader with its own batch_sampler cannot be split among ranks. Make that sampler "
+            "yield only this rank's batches, and pass add_dist_sampler=False."
+        )
+    if type(loader.sampler) not in (SequentialSampler, RandomSampler):
+        logger.warning(
+            "prepare_data_loader() replaces the loader's %s with one that draws from the whole "
+            "dataset. Pass add_dist_sampler=False to keep it.",
+            type(loader.sampler).__name__,
+        )
+    shuffle = not isinstance(loader.sampler, SequentialSampler)
+    settings = {name: getattr(loader, name) for name in _LOADER_SETTINGS if hasattr(loader, name)}
+    sampler: DistributedSampler[Any] = DistributedSampler(loader.dataset, shuffle=shuffle)
+    return DataLoader(loader.dataset, sampler=sampler, **settings)
+
+
+class DeviceLoader:
+    """A loader whose batches arrive on a device."""
+
+    def __init__(self, loader: DataLoader[Any], device: torch.device, non_blocking: bool) -> None:
+        self._loader = loader
+        self._device = device
+        self._non_blocking = non_blocking
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._move, self._loader)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def _move(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.to(self._device, non_blocking=self._non_blocking)
+        if isinstance(value, Mapping):
+            moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
+            moved.update({key: self._move(each) for key, each in value.items()})
+            return moved
+        if isinstance(value, list | tuple):
+            items = map(self._move, value)
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return value

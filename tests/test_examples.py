@@ -1,0 +1,72 @@
+"""The examples, run as a user runs them."""
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def processes_with(variable, value):
+    """Finds a program's descendants by their environment, even after they are orphaned."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get(variable) == value:
+                found.append(process)
+    return found
+
+
+@pytest.mark.timeout(400)
+def test_digits_trains_through_a_crash_scores_and_serves(engine, tmp_path, eventually):
+    home = str(tmp_path / "home")
+    settings = {"SUNGLINT_HOME": home, "SUNGLINT_ENGINE": engine, "PORT": str(free_port())}
+    # Ray's processes overwrite their environment with their title, unless told not to.
+    settings["SPT_NOENV"] = "1"
+    with subprocess.Popen(
+        [sys.executable, EXAMPLES / "digits.py"],
+        env=os.environ | settings,
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as program:
+        try:
+            eventually(lambda: len(processes_with("SUNGLINT_HOME", home)) > 1, timeout=120)
+            output, errors = program.communicate(timeout=270)
+        finally:
+            program.kill()
+    assert program.returncode == 0, errors
+
+    assert re.findall(r"attempt (\d)  (\w+)", output) == [
+        ("1", "INITIALIZING"),
+        ("1", "SCHEDULING"),
+        ("1", "RUNNING"),
+        ("1", "RESTARTING"),
+        ("2", "SCHEDULING"),
+        ("2", "RUNNING"),
+        ("2", "SHUTTING_DOWN"),
+        ("2", "FINISHED"),
+    ]
+    assert re.search(r"RESTARTING +Rank 1 died", output)
+
+    correct, total = map(int, re.search(r"accuracy: \S+ \((\d+) of (\d+)\)", output).groups())
+    assert total == 360
+    assert correct / total >= 0.95
+
+    label, reply = re.search(r"handwritten (\d): (.*)", output).groups()
+    assert reply == f"{{'digit': {label}}}"
+
+    eventually(lambda: not processes_with("SUNGLINT_HOME", home))

@@ -1,0 +1,151 @@
+"""Real DistributedDataParallel over gloo, on each engine."""
+
+import collections
+import os
+import signal
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from torch.utils.data import BatchSampler, DataLoader
+
+import sunglint
+from sunglint import train
+from sunglint.train.torch import TorchTrainer, get_device, prepare_data_loader, prepare_model
+from sunglint.train.torch._prepare import DeviceLoader
+
+STEPS = 6
+
+
+def make_model():
+    torch.manual_seed(0)
+    model = torch.nn.Linear(4, 1)
+    return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+
+def batch_for(step, rank):
+    return torch.randn(8, 4, generator=torch.Generator().manual_seed(2 * step + rank))
+
+
+def take_step(model, optimizer, x):
+    loss = (model(x) - x.sum(1, keepdim=True)).square().mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss
+
+
+def weights_from_one_process():
+    model, optimizer = make_model()
+    for step in range(STEPS):
+        take_step(model, optimizer, torch.cat([batch_for(step, 0), batch_for(step, 1)]))
+    return model.weight
+
+
+def loop_with_a_death():
+    rank = train.get_context().get_world_rank()
+    network, optimizer = make_model()
+    first = 0
+    if checkpoint := train.get_checkpoint():
+        first, weights, momentum = torch.load(Path(checkpoint.path, "state.pt"))
+        network.load_state_dict(weights)
+        optimizer.load_state_dict(momentum)
+    model = prepare_model(network)
+    for step in range(first, STEPS):
+        if (first, step, rank) == (0, 3, 1):
+            os.kill(os.getpid(), signal.SIGKILL)
+        loss = take_step(model, optimizer, batch_for(step, rank))
+        with tempfile.TemporaryDirectory() as folder:
+            state = step + 1, network.state_dict(), optimizer.state_dict()
+            torch.save(state, Path(folder, "state.pt"))
+            train.report({"loss": loss}, train.Checkpoint.from_directory(folder))
+    return network.weight.detach(), train.get_context().get_local_world_size()
+
+
+class Gatherer(train.UserCallback):
+    def after_report(self, run_context, metrics, checkpoint):
+        self.metrics = metrics
+
+
+def test_two_workers_train_one_model_through_a_death(shared_session, fit):
+    result = fit(loop_with_a_death, trainer=TorchTrainer, max_failures=1)
+    torch.testing.assert_close(result.return_value[0], weights_from_one_process())
+    assert type(result.metrics["loss"]) is float
+    # Rank 0's broken collective may arrive first, and is not the cause.
+    [reason] = [entry.reason for entry in result.timeline if entry.state == "RESTARTING"]
+    assert reason.startswith("Rank 1 died")
+
+
+def test_a_worker_has_torchs_environment_its_own_samples_and_only_loopback_ports(
+    shared_session, fit
+):
+    def loop():
+        loader = prepare_data_loader(DataLoader(range(8), batch_size=2, num_workers=1))
+        shuffled = prepare_data_loader(DataLoader(range(64), batch_size=None, shuffle=True))
+        epochs = []
+        for epoch in range(2):
+            shuffled.sampler.set_epoch(epoch)
+            epochs.append(list(shuffled))
+        with pytest.raises(ValueError, match="batch_sampler"):
+            prepare_data_loader(DataLoader(range(8), batch_sampler=BatchSampler(range(8), 2, True)))
+        names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "NODE_RANK", "MASTER_ADDR")
+        sockets = psutil.Process().net_connections("tcp")
+        train.report(
+            {
+                "variables": [os.environ[name] for name in names],
+                "device": str(get_device()),
+                "batches": list(loader),
+                "epochs": epochs,
+                "hosts": {each.laddr.ip for each in sockets if each.status == "LISTEN"},
+            }
+        )
+
+    gatherer = Gatherer()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+        fit(loop, trainer=TorchTrainer, run={"callbacks": [gatherer]})
+    zero, one = gatherer.metrics
+    assert (one["variables"], one["device"]) == (["1", "1", "2", "0", "127.0.0.1"], "cpu")
+    assert (zero["batches"], one["batches"]) == ([[0, 2], [4, 6]], [[1, 3], [5, 7]])
+    assert zero["epochs"][0] != zero["epochs"][1]
+    assert sorted(zero["epochs"][1] + one["epochs"][1]) == list(range(64))
+    if shared_session == "embedded":  # A Ray worker has ports of its own.
+        assert zero["hosts"] | one["hosts"] == {"127.0.0.1"}
+
+
+def test_reporting_from_one_rank_while_another_trains_on_is_an_error(shared_session, fit):
+    def loop():
+        network, optimizer = make_model()
+        model = prepare_model(network)
+        for step in range(STEPS):
+            take_step(model, optimizer, batch_for(step, 0))
+            if train.get_context().get_world_rank() == 0:
+                train.report({})
+
+    expected = r"report\(\) 1 time, but rank 1 called it 0 times and then began a collective"
+    with pytest.raises(train.WorkerGroupError, match=expected):
+        fit(loop, trainer=TorchTrainer)
+
+
+def test_workers_on_two_nodes_train_one_model(cluster, fit):
+    scaling = {"label_selector": [{"zone": "b"}, {"zone": "a"}]}
+
+    def loop():
+        node = sunglint.get_runtime_context().get_node_id()
+        return node, *loop_with_a_death()
+
+    result = fit(loop, trainer=TorchTrainer, scaling=scaling, max_failures=1)
+    node, weights, local_world_size = result.return_value
+    assert (node, local_world_size) == (cluster.zones["b"], 1)
+    torch.testing.assert_close(weights, weights_from_one_process())
+
+
+def test_batches_of_any_shape_move_to_the_device():
+    Pair = collections.namedtuple("Pair", "x name")
+    samples = [{"pair": Pair(torch.ones(2), "a"), "list": [torch.ones(1)]}] * 2
+    loader = DeviceLoader(DataLoader(samples, batch_size=2), torch.device("meta"), True)
+    [batch] = loader
+    assert (batch["pair"].x.device.type, batch["list"][0].device.type) == ("meta", "meta")
+    assert (list(batch["pair"].name), len(loader), loader.batch_size) == (["a", "a"], 1, 2)
