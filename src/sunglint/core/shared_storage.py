@@ -24,6 +24,7 @@ def require_shared_folder(
     what: str,
     *,
     label_selector: Mapping[str, str] | None = None,
+    takes_uris: bool = True,
     run_on_node: RunOnNode | None = None,
 ) -> None:
     """Raise ValueError unless each live node that the selector matches sees `folder`.
@@ -68,7 +69,8 @@ def require_shared_folder(
         listed = ", ".join(f"{node.hostname} (node {node.node_id[:8]})" for node in blind)
         raise ValueError(
             f"{what} is {folder}, which is on this machine but not on {listed}. What is written "
-            "there would be lost. Use a folder that every node mounts, or a URI such as s3://."
+            "there would be lost. Use a folder that every node mounts"
+            f"{', or a URI such as s3://' if takes_uris else ''}."
         )
 
 

@@ -1,0 +1,163 @@
+"""Blocks, which are Arrow tables, and the pieces by which an executor refers to them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+import pyarrow as pa
+
+from sunglint.core.refs import ObjectRef
+
+Block: TypeAlias = pa.Table
+
+
+class BlockInfo(NamedTuple):
+    rows: int
+    nbytes: int
+    schema: pa.Schema
+
+    @classmethod
+    def of(cls, block: Block) -> BlockInfo:
+        return cls(block.num_rows, block.nbytes, block.schema)
+
+
+class Piece(NamedTuple):
+    """A run of rows in a stored block. Cutting one moves no data and starts no task."""
+
+    ref: ObjectRef[Block]
+    start: int
+    rows: int
+    nbytes: int
+    schema: pa.Schema
+    files: tuple[str, ...] = ()
+    """The input files that the rows came from, for error messages."""
+
+    def cut(self, start: int, stop: int) -> Piece:
+        rows = stop - start
+        nbytes = self.nbytes * rows // max(self.rows, 1)
+        return self._replace(start=self.start + start, rows=rows, nbytes=nbytes)
+
+
+def count_rows(pieces: Iterable[Piece]) -> int:
+    return sum(piece.rows for piece in pieces)
+
+
+def even_sizes(total: int, parts: int) -> list[int]:
+    size, larger = divmod(total, parts)
+    return [size + (part < larger) for part in range(parts)]
+
+
+def divide(pieces: Sequence[Piece], sizes: Sequence[int]) -> list[list[Piece]]:
+    """Consecutive runs of `sizes` rows each. The sizes must not add up to more than there is."""
+    runs: list[list[Piece]] = []
+    position = used = 0
+    for wanted in sizes:
+        runs.append([])
+        while wanted:
+            piece = pieces[position]
+            taken = min(wanted, piece.rows - used)
+            if taken:
+                runs[-1].append(piece.cut(used, used + taken))
+            wanted, used = wanted - taken, used + taken
+            if used == piece.rows:
+                position, used = position + 1, 0
+    return runs
+
+
+def widen(first: pa.Schema, second: pa.Schema, where: str = "two blocks") -> pa.Schema:
+    """The schema that holds the rows of both, or a ValueError that names the column."""
+    if first.equals(second):
+        return first
+    fields = {field.name: field for field in first}
+    for field in second:
+        known = fields.get(field.name, field)
+        try:
+            pair = [pa.schema([known]), pa.schema([field])]
+            fields[field.name] = pa.unify_schemas(pair, promote_options="permissive").field(0)
+        except (pa.ArrowInvalid, pa.ArrowTypeError):
+            raise ValueError(
+                f"The column {field.name!r} has types that cannot be combined in {where}: "
+                f"{known.type} and {field.type}."
+            ) from None
+    return pa.schema(field.with_nullable(True) for field in fields.values())
+
+
+def conform(block: Block, schema: pa.Schema, where: str = "a block") -> Block:
+    """Cast a block to a wider schema, with nulls for the columns that it lacks."""
+    if block.schema.equals(schema):
+        return block
+    present = set(block.column_names)
+    columns = []
+    for field in schema:
+        if field.name not in present:
+            columns.append(pa.nulls(block.num_rows, field.type))
+            continue
+        column = block[field.name]
+        try:
+            columns.append(column if column.type == field.type else column.cast(field.type))
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+            raise ValueError(
+                f"The column {field.name!r} is {column.type} in {where} and {field.type} "
+                f"elsewhere, and cannot be converted without loss: {error}"
+            ) from None
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def concat(blocks: Sequence[Block]) -> Block:
+    """One block of all the rows, without copying unless types must widen."""
+    # An empty block's types are often guesses: an empty NumPy array is float64.
+    blocks = [block for block in blocks if block.num_rows] or blocks[:1]
+    if len(blocks) == 1:
+        return blocks[0]
+    schema = blocks[0].schema
+    for block in blocks[1:]:
+        schema = widen(schema, block.schema)
+    return pa.concat_tables([conform(block, schema) for block in blocks])
+
+
+def resize(blocks: Iterable[Block], most_bytes: int) -> Iterator[Block]:
+    """Join small blocks and cut large ones. If no rows come, one empty block keeps the schema."""
+    held: list[Block] = []
+    size = 0
+    empty: Block | None = None
+    any_rows = False
+    for block in blocks:
+        if not block.num_rows:
+            empty = block
+            continue
+        any_rows, nbytes = True, block.nbytes
+        if held and size + nbytes > most_bytes:
+            yield from _joined(held)
+            held, size = [], 0
+        if nbytes > most_bytes * 1.5:
+            step = max(1, block.num_rows * most_bytes // nbytes)
+            yield from (block.slice(start, step) for start in range(0, block.num_rows, step))
+        else:
+            held.append(block)
+            size += nbytes
+    if held:
+        yield from _joined(held)
+    if not any_rows and empty is not None:
+        yield empty
+
+
+def _joined(blocks: list[Block]) -> list[Block]:
+    try:
+        return [concat(blocks)]
+    except ValueError:
+        # Batches padded to different lengths, say. They only clash if a reader joins them.
+        return [concat(list(run)) for _, run in itertools.groupby(blocks, lambda b: b.schema)]
+
+
+def compact(block: Block) -> Block:
+    """Ready a block for storing: a slice would be pickled with all of its parent's rows."""
+    block = block.combine_chunks()
+    if block.get_total_buffer_size() <= block.nbytes * 1.25 + 1024:
+        return block
+    columns = [
+        pa.chunked_array([pa.concat_arrays([chunk]) for chunk in column.chunks], column.type)
+        for column in block.columns
+    ]
+    return pa.Table.from_arrays(columns, schema=block.schema)

@@ -1,0 +1,133 @@
+"""What an operator runs on: tasks or a pool of actors, and the resources of each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sunglint.core.options import Kind, Options
+from sunglint.data._arguments import optional_number, refuse, whole_number
+
+_DEFAULT_RETRIES = 3
+_PASSED_ON = frozenset(
+    {"num_cpus", "num_gpus", "memory", "resources", "accelerator_type", "runtime_env"}
+    | {"label_selector", "fallback_strategy", "scheduling_strategy", "max_calls"}
+)
+
+
+@dataclass
+class TaskPoolStrategy:
+    """Run a function on tasks, at most `size` at a time."""
+
+    size: int | None = None
+
+    def __post_init__(self) -> None:
+        optional_number(self.size, "size")
+
+
+class ActorPoolStrategy:
+    """Run a class on a pool of actors: `size` of them, or from `min_size` up to `max_size`."""
+
+    def __init__(
+        self,
+        *,
+        size: int | None = None,
+        min_size: int | None = None,
+        max_size: int | None = None,
+        initial_size: int | None = None,
+        max_tasks_in_flight_per_actor: int | None = None,
+        **others: Any,
+    ) -> None:
+        refuse("ActorPoolStrategy", **others)
+        if size is not None:
+            if (min_size, max_size, initial_size) != (None, None, None):
+                raise ValueError("Give either size, or min_size, max_size and initial_size.")
+            min_size = max_size = whole_number(size, "size")
+        self.min_size = optional_number(min_size, "min_size") or 1
+        self.max_size: float = (
+            math.inf
+            if max_size in (None, math.inf)
+            else whole_number(max_size, "max_size", self.min_size)
+        )
+        self.initial_size = (
+            optional_number(initial_size, "initial_size", self.min_size) or self.min_size
+        )
+        if self.initial_size > self.max_size:
+            raise ValueError(f"initial_size is {initial_size}, above max_size of {max_size}.")
+        self.max_tasks_in_flight_per_actor = optional_number(
+            max_tasks_in_flight_per_actor, "max_tasks_in_flight_per_actor"
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ActorPoolStrategy) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return f"ActorPoolStrategy(min_size={self.min_size}, max_size={self.max_size})"
+
+
+Compute = TaskPoolStrategy | ActorPoolStrategy
+
+
+def choose_compute(is_class: bool, compute: Any, concurrency: Any) -> Compute:
+    if compute is not None:
+        if not isinstance(compute, Compute):
+            raise ValueError(
+                f"compute must be a TaskPoolStrategy or an ActorPoolStrategy, not {compute!r}."
+            )
+        if is_class and isinstance(compute, TaskPoolStrategy):
+            raise ValueError("A class runs on actors. Pass compute=ActorPoolStrategy(...).")
+        if not is_class and isinstance(compute, ActorPoolStrategy):
+            raise ValueError("An ActorPoolStrategy needs a class, and fn is a function.")
+        return compute
+    if isinstance(concurrency, tuple):
+        if not is_class:
+            raise ValueError("concurrency may be a tuple only when fn is a class. Pass an int.")
+        if len(concurrency) not in (2, 3):
+            raise ValueError(
+                f"concurrency must be (min, max) or (min, max, initial), not {concurrency}."
+            )
+        low, high, initial = (*concurrency, None)[:3]
+        return ActorPoolStrategy(min_size=low, max_size=high, initial_size=initial)
+    size = optional_number(concurrency, "concurrency")
+    return ActorPoolStrategy(size=size) if is_class else TaskPoolStrategy(size)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The remote options that an operator asks for, before the dataset's placement is added."""
+
+    options: Mapping[str, Any] = field(default_factory=dict)
+    retries: int = _DEFAULT_RETRIES
+    """How often one input is tried again after its worker has died."""
+
+    @classmethod
+    def parse(
+        cls, call: str, compute: Compute, extra: Mapping[str, Any] | None, **named: Any
+    ) -> Request:
+        given = {name: value for name, value in (extra or {}).items() if value is not None}
+        given |= {name: value for name, value in named.items() if value is not None}
+        on_actors = isinstance(compute, ActorPoolStrategy)
+        Options().updated(Kind.ACTOR if on_actors else Kind.TASK, given)
+        retries = given.pop("max_task_retries" if on_actors else "max_retries", _DEFAULT_RETRIES)
+        refuse(call, **{name: given.pop(name) for name in sorted(given.keys() - _PASSED_ON)})
+        if given.get("num_cpus") == 1 and not given.get("num_gpus"):
+            # The default, which must compare equal to it for operators to fuse.
+            del given["num_cpus"]
+        return cls(given, 2**62 if retries in (-1, math.inf) else retries)
+
+    @property
+    def cpus(self) -> float:
+        return float(self.options.get("num_cpus", 0 if self.options.get("num_gpus") else 1))
+
+    @property
+    def amounts(self) -> dict[str, float]:
+        """What one task or actor holds, without zeros."""
+        amounts = {
+            "CPU": self.cpus,
+            "GPU": self.options.get("num_gpus", 0),
+            "memory": self.options.get("memory", 0),
+            **self.options.get("resources", {}),
+        }
+        return {name: amount for name, amount in amounts.items() if amount}

@@ -1,0 +1,205 @@
+"""Works out how a CSV file was saved, from its first bytes. Pure.
+
+Where the evidence is clear the file is read as its author meant it. Where it is not, the error
+names the option that settles the matter. Nothing is decided here that the user has decided.
+"""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+DELIMITERS = (",", ";", "\t", "|")
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "an Excel workbook or a zip archive. Save it as CSV, or unpack it",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    b"PAR1\x15": "a Parquet file. Use read_parquet",
+    b"\xfd7zXZ": "compressed with xz. Unpack it first",
+}
+_SAMPLE_ROWS = 500
+_NULLS = frozenset({"", "na", "n/a", "nan", "null", "none", "#n/a"})
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)*|[.,]\d+)([eE][-+]?\d+)?|\d{4}-\d\d-\d\d([T ].*)?")
+
+SKIP_ROWS = "read_options=pyarrow.csv.ReadOptions(skip_rows={})"
+DELIMITER = "parse_options=pyarrow.csv.ParseOptions(delimiter={!r})"
+NO_HEADER = "read_options=pyarrow.csv.ReadOptions(autogenerate_column_names=True)"
+
+
+class DialectError(ValueError):
+    """Its message continues a sentence that begins with the file's name."""
+
+
+class Row(NamedTuple):
+    line: int
+    """How many lines come before it."""
+    cells: list[str]
+
+
+def detect_encoding(head: bytes) -> str:
+    for magic, description in _OTHER_FORMATS.items():
+        if head.startswith(magic):
+            raise DialectError(f"is {description}.")
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    start = head[:512]
+    even, odd = start[0::2].count(0), start[1::2].count(0)
+    if max(even, odd) > len(start) / 4 > 4 * min(even, odd):
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf8"
+
+
+def split_rows(text: str, delimiter: str, complete: bool) -> list[Row]:
+    """The first rows that hold anything. `complete` says that `text` is the whole file."""
+    reader = csv.reader(io.StringIO(text.replace("\0", " "), newline=""), delimiter=delimiter)
+    rows, line = [], 0
+    try:
+        for cells in itertools.islice(reader, _SAMPLE_ROWS):
+            if any(cell.strip() for cell in cells):
+                rows.append(Row(line, cells))
+            line = reader.line_num
+    except csv.Error:
+        return rows  # A cell above the csv module's limit. Arrow has its own.
+    return rows if complete or len(rows) < 2 else rows[:-1]
+
+
+def declared_delimiter(text: str) -> str | None:
+    """Excel's way to name the delimiter: a first line such as `sep=;`."""
+    match = re.match(r'"?sep=(.)"?\1*[\r\n]', text, re.IGNORECASE)
+    return match[1] if match else None
+
+
+def detect_delimiter(text: str, complete: bool) -> str:
+    """The delimiter under which most rows have the same number of cells, and more than one."""
+
+    def score(delimiter: str) -> tuple[float, int]:
+        rows = split_rows(text, delimiter, complete)
+        width, count = _usual_width(rows)
+        share = count / len(rows) if rows else 0
+        if width < 2:
+            return 0, 0
+        # A title's words may be split by anything, but a table ends with rows that agree.
+        return (share if share > 0.5 or len(rows[-1].cells) == width else 0), width
+
+    scores = {delimiter: score(delimiter) for delimiter in DELIMITERS}
+    # Commas also occur inside numbers and prose, so they lose a tie to a rarer character...
+    best = max(scores, key=lambda each: (scores[each][0], each in ";\t", scores[each][1]))
+    if not scores[best][0]:
+        return ","
+    # ...but never when only the rows below the header would be split by that character.
+    first = split_rows(text, ",", complete)[0].cells
+    if best != "," and len(first) == scores[","][1] and best not in "".join(first):
+        return ","
+    return best
+
+
+def _usual_width(rows: Sequence[Row]) -> tuple[int, int]:
+    """The commonest number of cells and how many rows have it. In a tie, the later rows win."""
+    widths = Counter(len(row.cells) for row in reversed(rows))
+    return widths.most_common(1)[0] if rows else (0, 0)
+
+
+def find_header(rows: Sequence[Row], delimiter: str) -> int:
+    """The position of the header among the rows, which is after any title."""
+    width, _ = _usual_width(rows)
+    position = next(
+        (i for i, row in enumerate(rows) if len(row.cells) == width and not _is_title(row.cells)), 0
+    )
+    if width < 2 or position == 0:
+        return 0
+    if _heads_numbers(rows[position].cells, rows[position + 1 :]):
+        return position
+    first = rows[0].cells
+    if sum(bool(cell.strip()) for cell in first) > 1:
+        return 0  # A header after all; Arrow will name the row that does not fit it.
+    if len(first) == width == 2:
+        return 0
+    raise DialectError(
+        f"starts with {_shown(first[0])}, which may be a title or a header: later rows have "
+        f"{width} cells. For a title, pass {SKIP_ROWS.format(rows[position].line)}. "
+        + (
+            f"For a single column, pass {DELIMITER.format(',')}."
+            if delimiter != ","
+            else f"For a header, pass {SKIP_ROWS.format(0)}; values with commas need quotes."
+        )
+    )
+
+
+def _is_title(cells: Sequence[str]) -> bool:
+    """A spreadsheet pads a title with empty cells to the table's width."""
+    filled = [bool(cell.strip()) for cell in cells]
+    return filled[0] and not any(filled[1:] if len(cells) < 5 else filled[2:])
+
+
+def _heads_numbers(header: Sequence[str], body: Sequence[Row]) -> bool:
+    """Whether a row of words stands above a column of numbers or dates, as only a header does."""
+    if any(_is_number(cell) for cell in header):
+        return False
+    return any(
+        name.strip().lower() not in _NULLS and values and all(map(_is_number, values))
+        for name, values in zip(header, columns(body, len(header)), strict=True)
+    )
+
+
+def columns(rows: Sequence[Row], width: int) -> list[list[str]]:
+    """Each column's values that are not null."""
+    whole = [row.cells for row in rows if len(row.cells) == width]
+    cells = [[row[index].strip() for row in whole] for index in range(width)]
+    return [[cell for cell in column if cell.lower() not in _NULLS] for column in cells]
+
+
+def _is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell.strip()) is not None
+
+
+def check_header(header: Sequence[str], body: Sequence[Row]) -> None:
+    """Raise if the first row looks like data."""
+    numbers = [cell.strip() for cell in header if _is_number(cell)]
+    if not numbers or not body:
+        return
+    below = columns(body, len(header))
+    if any(
+        not _is_number(name) and name.strip().lower() not in _NULLS and all(map(_is_number, values))
+        for name, values in zip(header, below, strict=True)
+        if values
+    ):
+        return  # A word above numbers.
+    # Columns are often named by position, year or date, in ascending order.
+    if all(re.fullmatch(r"\d+", number) for number in numbers):
+        order = [int(number) for number in numbers]
+        years = all(1800 < year < 2200 for year in order) and order == sorted(set(order))
+        positions = order == list(range(sum(bool(cell) for cell in header)))
+        if positions or (years and len(order) > 1):
+            return
+    elif len(numbers) > 1 and all(re.fullmatch(r"\d{4}-\d\d-\d\d", n) for n in numbers):
+        dated = (values for name, values in zip(header, below, strict=True) if _is_number(name))
+        if not any("-" in value[1:] for values in dated for value in values):
+            return
+    if all(
+        not all(map(_is_number, values))
+        for name, values in zip(header, below, strict=True)
+        if _is_number(name)
+    ):
+        return  # Numbers above words.
+    raise DialectError(
+        f"seems to have no header: its first row is {_shown(','.join(header))}. Pass {NO_HEADER}, "
+        f"or name the columns with column_names=. If that row is the header, pass "
+        f"{SKIP_ROWS.format(0)}."
+    )
+
+
+def _shown(text: str) -> str:
+    return repr(text if len(text) <= 60 else f"{text[:57]}...")

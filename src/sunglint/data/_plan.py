@@ -1,0 +1,112 @@
+"""The logical plan: an immutable tree that says what a dataset is. Building one runs nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import pyarrow as pa
+
+from sunglint.data._blocks import Piece
+from sunglint.data._compute import Compute, Request, TaskPoolStrategy
+from sunglint.data._steps import Reader, Step
+
+if TYPE_CHECKING:
+    from sunglint.data._submitter import Submitter
+
+TASK_BYTES = 32 * 2**20
+"""The input of a read task, where a source can choose: enough to hide its overhead."""
+
+
+class Partition(NamedTuple):
+    """The input of one read task."""
+
+    read: Reader
+    rows: int | None = None
+    files: tuple[str, ...] = ()
+
+
+class Summary(NamedTuple):
+    """What is known of a dataset without reading its rows."""
+
+    rows: int | None = None
+    schema: pa.Schema | None = None
+
+
+class Source(Protocol):
+    @property
+    def name(self) -> str: ...
+    def summary(self, submitter: Submitter, request: Request) -> Summary: ...
+    def partitions(
+        self, submitter: Submitter, request: Request, count: int | None
+    ) -> Sequence[Partition]:
+        """At most `count` partitions, or with None as many as suit the source's size."""
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    source: Source
+    compute: TaskPoolStrategy = field(default_factory=TaskPoolStrategy)
+    request: Request = field(default_factory=Request)
+    num_blocks: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """A `Read` whose partitions are known, with the steps that were fused into it."""
+
+    source_name: str
+    partitions: Sequence[Partition]
+    compute: TaskPoolStrategy
+    request: Request
+    min_blocks: int
+    """With fewer partitions than this, their output is cut up for the next operator."""
+    steps: tuple[Step, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    pieces: Sequence[Piece]
+
+
+@dataclass(frozen=True, eq=False)
+class Map:
+    input: Node
+    steps: tuple[Step, ...]
+    compute: Compute
+    request: Request
+    needs_min_rows: bool = False
+    """Its first step's `min_rows` is a promise to the user, which fusion would break."""
+
+
+@dataclass(frozen=True, eq=False)
+class Limit:
+    input: Node
+    rows: int
+
+
+Node = Read | Scan | Stored | Map | Limit
+
+
+def name_of(node: Node) -> str:
+    match node:
+        case Read():
+            return node.source.name
+        case Scan():
+            return "->".join([node.source_name, *(step.name for step in node.steps)])
+        case Map():
+            return "->".join(step.name for step in node.steps)
+        case Limit():
+            return f"Limit({node.rows})"
+        case Stored():
+            return "Materialized"
+
+
+def chain(node: Node) -> list[Node]:
+    """The plan's nodes, from its source to `node`."""
+    nodes = [node]
+    while isinstance(node, Map | Limit):
+        node = node.input
+        nodes.append(node)
+    return nodes[::-1]

@@ -1,0 +1,124 @@
+"""The settings that a dataset runs under."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from sunglint.core.labels import Selector
+from sunglint.core.resources import check_amount
+from sunglint.core.spelling import suggestion
+from sunglint.data._arguments import refuse, whole_number
+
+__all__ = ["DataContext", "ExecutionOptions", "ExecutionResources"]
+
+
+class _Settings:
+    """Refuses a name that is not a field, so that no setting is silently ignored."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        known = [each.name for each in dataclasses.fields(self)]  # type: ignore[arg-type]
+        if name not in known:
+            raise AttributeError(
+                f"Sunglint's {type(self).__name__} has no setting {name!r}. "
+                f"{suggestion(name, known)}"
+            )
+        super().__setattr__(name, value)
+
+
+@dataclass
+class ExecutionResources(_Settings):
+    """Limits on what one dataset uses at a time. None is no limit."""
+
+    cpu: float | None = None
+    gpu: float | None = None
+    object_store_memory: float | None = None
+    memory: float | None = None
+
+    @classmethod
+    def for_limits(
+        cls,
+        cpu: float | None = None,
+        gpu: float | None = None,
+        object_store_memory: float | None = None,
+        memory: float | None = None,
+    ) -> ExecutionResources:
+        return cls(cpu, gpu, object_store_memory, memory)
+
+    def copy(self, **changes: float | None) -> ExecutionResources:
+        return dataclasses.replace(self, **changes)
+
+
+@dataclass
+class ExecutionOptions(_Settings):
+    """Where a dataset's work runs, and how much of it at once. Order is always preserved."""
+
+    resource_limits: ExecutionResources | None = field(default_factory=ExecutionResources)
+    exclude_resources: ExecutionResources | None = None
+    preserve_order: bool = False
+    actor_locality_enabled: bool = True
+    verbose_progress: bool | None = None
+    label_selector: dict[str, str] | None = None
+
+
+@dataclass
+class DataContext(_Settings):
+    """A dataset copies the current context when it is created, and keeps it as `ds.context`."""
+
+    target_max_block_size: int | None = 128 * 2**20
+    execution_options: ExecutionOptions = field(default_factory=ExecutionOptions)
+    execution_no_progress_timeout_s: float = 1800
+    """How long to wait with nothing finishing before giving up. -1 is for ever."""
+    enable_arrow_backed_pandas_conversion: bool = True
+
+    # These only tune Ray's own logs and block counts, and have no effect.
+    target_min_block_size: int = 2**20
+    read_op_min_num_blocks: int = 200
+    enable_progress_bars: bool = True
+    enable_operator_progress_bars: bool = True
+    enable_rich_progress_bars: bool = False
+    use_ray_tqdm: bool = True
+    print_on_execution_start: bool = True
+    verbose_stats_logs: bool = False
+
+    _current: ClassVar[DataContext | None] = None
+
+    @staticmethod
+    def get_current() -> DataContext:
+        """This process's context, which datasets created from now on will copy."""
+        if DataContext._current is None:
+            DataContext._current = DataContext()
+        return DataContext._current
+
+    def copy(self) -> DataContext:
+        return copy.deepcopy(self)
+
+    def _checked(self) -> DataContext:
+        """A copy for one execution, after a check of what was assigned."""
+        options = self.execution_options
+        refuse("ExecutionOptions", exclude_resources=options.exclude_resources)
+        Selector.parse(options.label_selector)
+        if self.target_max_block_size is not None:
+            whole_number(self.target_max_block_size, "target_max_block_size")
+        for name, amount in self._limits.items():
+            check_amount(amount, f"resource_limits.{name}")
+        if self.execution_no_progress_timeout_s != -1:
+            check_amount(self.execution_no_progress_timeout_s, "execution_no_progress_timeout_s")
+        return self.copy()
+
+    @property
+    def _limits(self) -> dict[str, float]:
+        limits = vars(self.execution_options.resource_limits or ExecutionResources())
+        return {name: value for name, value in limits.items() if value not in (None, math.inf)}
+
+    @property
+    def _block_bytes(self) -> int:
+        return self.target_max_block_size or 2**62
+
+    @property
+    def _patience_s(self) -> float:
+        timeout = self.execution_no_progress_timeout_s
+        return timeout if timeout > 0 else math.inf
