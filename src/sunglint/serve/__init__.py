@@ -1,0 +1,45 @@
+"""Serves classes and functions over HTTP and through handles, with Ray Serve's API."""
+
+from typing import TYPE_CHECKING
+
+from sunglint.core.extras import require_extra
+
+require_extra("serve", "starlette", "uvicorn", "uvloop", "httptools")
+
+from sunglint.serve import config, exceptions, handle, schema  # noqa: E402
+from sunglint.serve._api import (  # noqa: E402
+    delete,
+    get_app_handle,
+    get_deployment_handle,
+    run,
+    shutdown,
+    start,
+    status,
+)
+from sunglint.serve._deployment import Application, Deployment, deployment  # noqa: E402
+from sunglint.serve.config import HTTPOptions  # noqa: E402
+
+__all__ = [
+    "Application",
+    "Deployment",
+    "HTTPOptions",
+    "config",
+    "delete",
+    "deployment",
+    "exceptions",
+    "get_app_handle",
+    "get_deployment_handle",
+    "handle",
+    "run",
+    "schema",
+    "shutdown",
+    "start",
+    "status",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        raise AttributeError(
+            f"Sunglint does not provide serve.{name}. docs/serve.md lists what it does."
+        )

@@ -1,0 +1,134 @@
+"""This process's way into Serve: the controller's handle, and routers on a background loop."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+from typing import Any
+
+from sunglint.core import session
+from sunglint.core.actor_handle import ActorHandle
+from sunglint.core.engine import Engine
+from sunglint.core.strategies import NodeAffinitySchedulingStrategy
+from sunglint.serve._controller import ServeController, start_actor
+from sunglint.serve._loop_thread import LoopThread, spawn
+from sunglint.serve._router import Call, Routers
+from sunglint.serve._table import Destination, Table
+
+CONTROLLER_NAME = "SERVE_CONTROLLER"
+NAMESPACE = "sunglint.serve"
+_MAX_WATCHERS = 100_000
+
+own_application: str | None = None
+"""In a replica, the name of its application."""
+
+_lock = threading.Lock()
+_thread: LoopThread | None = None
+_client: Client | None = None
+
+
+class Client:
+    """Any thread may call the public methods."""
+
+    def __init__(
+        self, engine: Engine, controller: ActorHandle[Any], loop: asyncio.AbstractEventLoop
+    ) -> None:
+        self.engine = engine
+        self.controller = controller
+        self.loop = loop
+        self.closed = False
+        self._routers = Routers(engine.identity().node_id)
+        self._doubtful: list[tuple[Destination, Call]] = []
+        loop.call_soon_threadsafe(spawn, self._follow())
+
+    def apply(self, table: Table) -> None:
+        """Route by `table` every call that is submitted after this returns."""
+        self.loop.call_soon_threadsafe(self._routers.apply, table)
+
+    def submit(self, destination: Destination, call: Call) -> None:
+        self.loop.call_soon_threadsafe(self._submit, destination, call)
+
+    def cancel(self, destination: Destination, call: Call) -> None:
+        self.loop.call_soon_threadsafe(lambda: self._routers[destination].cancel(call))
+
+    def close(self) -> None:
+        """Fail the calls that remain, and drop the connections."""
+        self.closed = True
+        self.apply(Table(revision=2**62))
+
+    def _submit(self, destination: Destination, call: Call) -> None:
+        router = self._routers[destination]
+        if self.closed or router.available:
+            router.submit(call)
+            return
+        # This process may not have heard of the deployment yet, so ask before failing the call.
+        if not self._doubtful:
+            spawn(self._settle_doubts())
+        self._doubtful.append((destination, call))
+
+    async def _settle_doubts(self) -> None:
+        while count := len(self._doubtful):
+            await self._fetch(after=-1)
+            settled, self._doubtful = self._doubtful[:count], self._doubtful[count:]
+            for destination, call in settled:
+                if not call.cancelled:
+                    self._routers[destination].submit(call)
+
+    async def _follow(self) -> None:
+        while not self.closed:
+            await self._fetch(after=self._routers.table.revision)
+
+    async def _fetch(self, after: int) -> None:
+        try:
+            # A call after the session's end would start a new session.
+            if not self.closed and session.current is self.engine:
+                self._routers.apply(await self.controller.table.remote(after))
+                return
+        except Exception:
+            pass  # The controller or the whole session has gone.
+        self.close()
+
+
+def current() -> Client | None:
+    """The client, if Serve is running in this session."""
+    client = _client
+    if client is not None and not client.closed and client.engine is session.current:
+        return client
+    return connect(start=False)
+
+
+def connect(*, start: bool) -> Client | None:
+    """Look the controller up anew, since another process may have shut Serve down."""
+    global _client, _thread
+    engine = session.engine()
+    with _lock:
+        if found := engine.find_actor(CONTROLLER_NAME, NAMESPACE):
+            controller: ActorHandle[Any] = ActorHandle(*found)
+        elif start:
+            # Here, so that the ingress's loopback address is this program's.
+            here = NodeAffinitySchedulingStrategy(engine.identity().node_id, soft=False)
+            controller = start_actor(
+                ServeController,
+                name=CONTROLLER_NAME,
+                namespace=NAMESPACE,
+                lifetime="detached",
+                get_if_exists=True,
+                max_concurrency=_MAX_WATCHERS,
+                scheduling_strategy=here,
+            )
+        else:
+            return None
+        if _client is None or _client.engine is not engine or _client.controller != controller:
+            _thread = _thread or LoopThread("serve-handles")
+            _client = Client(engine, controller, _thread.loop)
+            session.before_shutdown(_client.close)
+        return _client
+
+
+def _forget_after_fork() -> None:
+    global _lock, _thread, _client
+    _lock, _thread, _client = threading.Lock(), None, None
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)

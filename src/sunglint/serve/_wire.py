@@ -1,0 +1,221 @@
+"""What a caller and a replica say to each other, and the authenticated connection that carries it.
+
+Each side opens with a random challenge and then answers the other's with an HMAC under the
+controller's secret. Nothing is decoded until that answer is right. After it, a frame is a 4-byte
+length and a MessagePack list of all the messages of one turn of the loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hmac
+import os
+import struct
+from typing import Any, ClassVar, cast
+
+from msgspec import Struct, msgpack
+
+MAX_PAYLOAD_BYTES = 2**31
+STREAM_WINDOW = 16
+"""How many parts of a reply a replica may send ahead of the HTTP client."""
+
+_TOKEN = 32
+_LENGTH = struct.Struct("<I")
+_FLUSH_BYTES = 2**16
+
+Headers = list[tuple[bytes, bytes]]
+
+
+class Message(Struct, array_like=True, gc=False):
+    pass
+
+
+class HandleCall(Message, tag=1):
+    call_id: int
+    request_id: str
+    method: str
+    arguments: bytes
+    filled: list[tuple[int | str, bytes]]
+    """Pickled values for the positions and keywords that held a response or a ref."""
+
+
+class HttpCall(Message, tag=2):
+    call_id: int
+    request_id: str
+    method: str
+    http_version: str
+    root_path: str
+    path: str
+    raw_path: bytes
+    query: bytes
+    headers: Headers
+    client: tuple[str, int] | None
+    server: tuple[str, int | None] | None
+    body: bytes
+
+
+class Cancel(Message, tag=3):
+    call_id: int
+
+
+class PartTaken(Message, tag=4):
+    call_id: int
+
+
+class WantSlot(Message, tag=5):
+    pass
+
+
+class DeclineSlot(Message, tag=6):
+    pass
+
+
+class Started(Message, tag=7):
+    """Sent before user code sees these calls, so any other call is safe to send elsewhere."""
+
+    call_ids: list[int]
+
+
+class Refused(Message, tag=8):
+    """The replica is full. It will offer a slot when the caller's turn comes."""
+
+    call_id: int
+
+
+class SlotOffered(Message, tag=9):
+    pass
+
+
+class Result(Message, tag=10):
+    call_id: int
+    failed: bool
+    value: bytes
+
+
+class HttpPart(Message, tag=11):
+    call_id: int
+    status: int
+    """0 after the first part."""
+    headers: Headers
+    body: bytes
+    more: bool
+    """The call goes on, if only with a response's background work."""
+    complete: bool = True
+    """The body ends here. A call that ends without this has broken off."""
+
+
+Request = HandleCall | HttpCall
+ToReplica = HandleCall | HttpCall | Cancel | PartTaken | WantSlot | DeclineSlot
+ToCaller = Started | Refused | SlotOffered | Result | HttpPart
+
+_encode = msgpack.Encoder().encode
+
+
+def check_size(size: int, what: str) -> None:
+    if size > MAX_PAYLOAD_BYTES:
+        raise ValueError(f"{what} would take {size} bytes, and the limit is {MAX_PAYLOAD_BYTES}.")
+
+
+class Connection(asyncio.Protocol):
+    role: ClassVar[bytes]
+    peer_role: ClassVar[bytes]
+    decoder: ClassVar[msgpack.Decoder[Any]]
+
+    def __init__(self, secret: bytes) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.authenticated = False
+        self.closed = False
+        self._secret = secret
+        self._challenge = os.urandom(_TOKEN)
+        self._answered = False
+        self._transport: asyncio.Transport | None = None
+        self._unread = bytearray()
+        self._unsent: list[Message] = []
+        self._unsent_bytes = 0
+
+    def on_authenticated(self) -> None:
+        raise NotImplementedError
+
+    def on_messages(self, messages: list[Any]) -> None:
+        raise NotImplementedError
+
+    def on_closed(self) -> None:
+        raise NotImplementedError
+
+    def send(self, message: Message, size: int = 0) -> None:
+        """Queue a message for the end of this turn of the loop. `size` is that of its payload."""
+        if not self._unsent:
+            self.loop.call_soon(self.flush)
+        self._unsent.append(message)
+        self._unsent_bytes += size
+        if self._unsent_bytes > _FLUSH_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        messages, self._unsent, self._unsent_bytes = self._unsent, [], 0
+        if messages and self._transport is not None and not self._transport.is_closing():
+            frame = _encode(messages)
+            self._transport.writelines((_LENGTH.pack(len(frame)), frame))
+
+    def close(self) -> None:
+        """Hang up, without waiting for a peer that may never read again."""
+        self.closed = True
+        if self._transport is not None:
+            self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        if self.closed:
+            self._transport.abort()
+            return
+        # So that `pause_writing` means that some bytes have not reached the kernel.
+        self._transport.set_write_buffer_limits(0)
+        self._transport.write(self._challenge)
+
+    def data_received(self, data: bytes) -> None:
+        unread = self._unread
+        unread += data
+        if not self.authenticated and not self._shake_hands():
+            return
+        while len(unread) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(unread)[0]
+            if len(unread) < end:
+                return
+            with memoryview(unread) as view:
+                messages = self.decoder.decode(view[_LENGTH.size : end])
+            del unread[:end]
+            self.on_messages(messages)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed = True
+        if self.authenticated and self._transport is not None:
+            # A failed write ends the connection even while the peer's last words lie unread.
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                descriptor = self._transport.get_extra_info("socket").fileno()
+                while data := os.read(descriptor, 2**18):
+                    self.data_received(data)
+        self._transport = None
+        self.on_closed()
+
+    def _shake_hands(self) -> bool:
+        assert self._transport is not None
+        unread = self._unread
+        theirs = bytes(unread[:_TOKEN])
+        if len(unread) >= _TOKEN and not self._answered:
+            self._answered = True
+            self._transport.write(self._proof(self.role, theirs, self._challenge))
+        if len(unread) < 2 * _TOKEN:
+            return False
+        expected = self._proof(self.peer_role, self._challenge, theirs)
+        if not hmac.compare_digest(unread[_TOKEN : 2 * _TOKEN], expected):
+            self.close()
+            return False
+        del unread[: 2 * _TOKEN]
+        self.authenticated = True
+        self.on_authenticated()
+        return True
+
+    def _proof(self, role: bytes, challenge: bytes, own: bytes) -> bytes:
+        # The role keeps one replica's answer from passing as a caller's at another.
+        return hmac.digest(self._secret, role + challenge + own, "sha256")
