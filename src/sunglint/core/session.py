@@ -16,7 +16,7 @@ from sunglint.core.resources import node_spec
 from sunglint.core.spelling import suggestion
 from sunglint.history.limits import Limits
 
-ENGINES = ("embedded",)
+ENGINES = ("embedded", "ray")
 
 # Arguments of Ray's `init` that only tune Ray's own processes and logs.
 NO_EFFECT = frozenset(
@@ -29,6 +29,7 @@ current: Engine | None = None
 
 _lock = threading.RLock()
 _in_worker = False
+_was_forked = False
 _shutdown_hooks: list[Callable[[], None]] = []
 
 
@@ -107,7 +108,7 @@ def init(
     Limits.from_environment()  # A bad setting is reported here, and not in a background process.
     with _lock:
         if current is None:
-            current = load_engine(engine).connect(config)
+            current = load_engine(engine, address).connect(config)
             # Registered anew, to run before the exit handlers of modules imported since.
             atexit.unregister(shutdown)
             atexit.register(shutdown)
@@ -155,10 +156,28 @@ def bind_worker(connected: Engine) -> None:
     current, _in_worker = connected, True
 
 
-def load_engine(name: str | None) -> EngineModule:
+def choose_engine(name: str | None, address: str | None) -> str:
+    """What the call says comes before what the environment says."""
+    # Set only while the real Ray is connected here, as a worker or a driver.
+    ray_worker = getattr(sys.modules.get("ray._private.worker"), "global_worker", None)
+    on_ray = not _was_forked and getattr(ray_worker, "connected", False)
+    if on_ray and getattr(ray_worker, "mode", None) == sys.modules["ray"].WORKER_MODE:
+        return "ray"
+    if name:
+        return name
+    if address is not None and address not in ("local", "auto"):
+        is_rays = ":" in address and not address.startswith("sunglint:")
+        return "ray" if is_rays else "embedded"
+    if chosen := os.environ.get("SUNGLINT_ENGINE"):
+        return chosen
+    wants_ray = address != "local" and (on_ray or os.environ.get("RAY_ADDRESS"))
+    return "ray" if wants_ray else "embedded"
+
+
+def load_engine(name: str | None, address: str | None = None) -> EngineModule:
     if sys.platform == "win32":
         raise OSError("Sunglint runs on Linux and macOS. On Windows, use WSL.")
-    name = name or os.environ.get("SUNGLINT_ENGINE") or "embedded"
+    name = choose_engine(name, address)
     if name not in ENGINES:
         raise ValueError(f"There is no engine named {name!r}. {suggestion(name, ENGINES)}")
     return cast(EngineModule, importlib.import_module(f"sunglint.engines.{name}"))
@@ -190,7 +209,8 @@ def _refuse_unsupported(arguments: Mapping[str, Any]) -> None:
 
 def _forget_after_fork() -> None:
     # The connection is the parent's. A child that makes a remote call gets a session of its own.
-    global current, _in_worker, _lock
+    global current, _in_worker, _lock, _was_forked
+    _was_forked = True
     current, _in_worker, _lock = None, False, threading.RLock()
     _shutdown_hooks.clear()
 
