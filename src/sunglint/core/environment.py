@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
@@ -58,6 +59,8 @@ def parse_environment(value: Any, option: str = "runtime_env") -> Environment:
     modules = value.get("py_modules") or []
     if not isinstance(modules, list | tuple):
         raise TypeError(f"{option}['py_modules'] must be a list, not {modules!r}.")
+    if value.get("pip") and value.get("uv"):
+        raise ValueError(f"{option} takes either 'pip' or 'uv', not both.")
     return Environment(
         env_vars=_env_vars(value.get("env_vars") or {}, f"{option}['env_vars']"),
         working_dir=working_dir,
@@ -77,6 +80,18 @@ def overlay(parent: Environment, child: Environment) -> Environment:
     )
 
 
+def expand_variables(
+    variables: tuple[tuple[str, str], ...], current: Mapping[str, str]
+) -> dict[str, str]:
+    """Replace `$NAME` and `${NAME}` by the value in `current`. An unset `${NAME}` is dropped."""
+
+    def expand(match: re.Match[str]) -> str:
+        unset = "" if re.fullmatch(r"\$\{[A-Z0-9_]+\}", match[0]) else match[0]
+        return current.get(match[1] or match[2], unset)
+
+    return {name: re.sub(r"\$(\w+)|\$\{(\w+)\}", expand, value) for name, value in variables}
+
+
 def as_dict(environment: Environment) -> dict[str, Any]:
     fields = {
         "env_vars": dict(environment.env_vars),
@@ -89,22 +104,11 @@ def as_dict(environment: Environment) -> dict[str, Any]:
 
 def unmet_requirements(requirements: tuple[str, ...]) -> list[str]:
     """Describe each requirement that this process's packages do not satisfy."""
-    from importlib import metadata
+    if not requirements:
+        return []
+    from sunglint.core.requirements import unmet
 
-    from packaging.requirements import Requirement
-
-    unmet = []
-    for requirement in map(Requirement, requirements):
-        if requirement.marker is not None and not requirement.marker.evaluate():
-            continue
-        try:
-            installed = metadata.version(requirement.name)
-        except metadata.PackageNotFoundError:
-            unmet.append(f"{requirement} (not installed)")
-        else:
-            if not requirement.specifier.contains(installed, prereleases=True):
-                unmet.append(f"{requirement} ({installed} is installed)")
-    return unmet
+    return unmet(requirements)
 
 
 def _env_vars(variables: Any, option: str) -> tuple[tuple[str, str], ...]:
@@ -134,39 +138,17 @@ def _local_path(value: Any, option: str) -> str:
 
 
 def _requirements(value: Any, option: str) -> tuple[str, ...]:
-    if isinstance(value, Mapping):
-        value = value.get("packages", [])
-    if isinstance(value, str | os.PathLike):
-        value = _read_requirements(_local_path(value, option))
-    if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
-        raise TypeError(f"{option} must be a list of requirements or a file's path, not {value!r}.")
     if not value:
         return ()
-    from packaging.requirements import InvalidRequirement, Requirement
+    # Imported late: it is slow to import, and few programs need it.
+    from sunglint.core import requirements
 
-    requirements = []
-    for line in value:
-        if line.startswith(("-r ", "--requirement ")):
-            requirements += _requirements(line.split(None, 1)[1], option)
-        elif not line.startswith(("-i ", "-f ", "--")):  # Where to download from does not matter.
-            try:
-                requirements.append(str(Requirement(line.split(" --hash")[0])))
-            except InvalidRequirement as error:
-                raise ValueError(f"{option}: {line!r} is not a requirement. {error}") from None
-    return tuple(requirements)
-
-
-def _read_requirements(path: str) -> list[str]:
-    with open(path, "rb") as file:
-        raw = file.read()
-    # `pip freeze > requirements.txt` writes UTF-16 in Windows PowerShell.
-    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    text = "\n".join(raw.decode(encoding, errors="replace").splitlines()).replace("\\\n", " ")
-    lines = []
-    for line in text.splitlines():
-        line = line.replace("\t", " ").split(" #")[0].strip()
-        if line.startswith(("-r ", "--requirement ")):
-            lines.append("-r " + os.path.join(os.path.dirname(path), line.split(None, 1)[1]))
-        elif line and not line.startswith("#"):
-            lines.append(line)
-    return lines
+    if isinstance(value, Mapping):
+        if "packages" not in value:
+            raise ValueError(f"As a dict, {option} needs the key 'packages'.")
+        value = value["packages"]
+    if isinstance(value, str | os.PathLike):
+        return requirements.parse_file(_local_path(value, option), option)
+    if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
+        raise TypeError(f"{option} must be a list of requirements or a file's path, not {value!r}.")
+    return requirements.parse_lines(value, option)

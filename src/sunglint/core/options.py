@@ -102,7 +102,14 @@ def _concurrency_groups(value: Any, name: str) -> tuple[tuple[str, int], ...]:
 
 
 def _modules(value: Any, name: str) -> tuple[str, ...]:
+    if isinstance(value, str):
+        raise TypeError(f"{name} must be a list of module names, not {value!r}.")
     return tuple(_nonempty(module, name) for module in value)
+
+
+def _accelerator(value: Any, name: str) -> str:
+    Selector.parse({labels.ACCELERATOR_TYPE: _nonempty(value, name)}, name)
+    return str(value)
 
 
 class Option(NamedTuple):
@@ -121,7 +128,7 @@ OPTIONS: dict[str, Option] = {
     "num_gpus": Option(_PLACED, check_gpus),
     "memory": Option(_PLACED, check_amount),
     "resources": Option(_PLACED, check_custom),
-    "accelerator_type": Option(_PLACED, _nonempty),
+    "accelerator_type": Option(_PLACED, _accelerator),
     "label_selector": Option(_PLACED, Selector.parse, labels.ANY_NODE),
     "fallback_strategy": Option(_PLACED, _fallbacks, ()),
     "scheduling_strategy": Option(_PLACED, check_strategy),
@@ -165,7 +172,8 @@ class Options(dict[str, Any]):
         merged = Options(self)
         for name, value in given.items():
             option = _find_option(kind, name)
-            if value is None:
+            # As in Ray, placement_group=None means "no group, not even the parent's".
+            if value is None and name != "placement_group":
                 merged.pop(name, None)
             else:
                 merged[name] = option.check(value, name)
@@ -210,11 +218,14 @@ class Options(dict[str, Any]):
             wanted = {labels.ACCELERATOR_TYPE: accelerator}
             selectors = tuple(Selector.parse(wanted | each.to_dict()) for each in selectors)
         strategy = self["scheduling_strategy"]
-        if self["placement_group"] != "default":
-            if strategy is not None:
-                raise ValueError("Give either placement_group or scheduling_strategy, not both.")
+        group = self["placement_group"]
+        if group in ("default", None) and self["placement_group_bundle_index"] != -1:
+            raise ValueError("placement_group_bundle_index needs placement_group.")
+        if group not in ("default", None) and strategy is not None:
+            raise ValueError("Give either placement_group or scheduling_strategy, not both.")
+        if group != "default" and strategy is None:
             strategy = PlacementGroupSchedulingStrategy(
-                self["placement_group"],
+                group,
                 self["placement_group_bundle_index"],
                 self["placement_group_capture_child_tasks"],
             )

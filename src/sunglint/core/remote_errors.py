@@ -8,11 +8,13 @@ arguments of its nearest built-in base, and whichever of its fields pickle.
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import pickle
 import sys
 import traceback
 import weakref
+from contextvars import ContextVar
 from types import MemberDescriptorType, TracebackType
 from typing import Any
 
@@ -22,9 +24,11 @@ from sunglint.exceptions import RayError, RayTaskError, UnserializableException
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _INTERNAL_FRAMES = (os.path.join(_PACKAGE, "engines"), os.path.join(_PACKAGE, "core"))
-_RAY_TASK_ERROR_FIELDS = ("function_name", "traceback_str", "cause", "pid", "ip", "actor_repr")
+_RAY_TASK_ERROR_FIELDS = ("function_name", "traceback_str", "pid", "ip", "actor_repr")
+_CONTROL_FLOW = (SystemExit, KeyboardInterrupt, GeneratorExit)
 
 _dual_classes: weakref.WeakValueDictionary[int, type[RayTaskError]] = weakref.WeakValueDictionary()
+_being_reduced: ContextVar[tuple[int, ...]] = ContextVar("being_reduced", default=())
 
 
 def task_error(function_name: str, error: BaseException) -> RayTaskError:
@@ -41,26 +45,39 @@ def task_error(function_name: str, error: BaseException) -> RayTaskError:
 
 def reduce_exception(error: BaseException) -> tuple[Any, ...]:
     """A `__reduce__` value that always pickles, and always loads as some exception."""
-    if isinstance(error, RayTaskError):
-        if is_dual := getattr(type(error), "_is_dual", False):
-            error = error._plain  # type: ignore[attr-defined]
-        fields = {name: getattr(error, name) for name in _RAY_TASK_ERROR_FIELDS if name != "cause"}
-        frames = _dump_frames(error.cause.__traceback__)  # type: ignore[attr-defined]
-        return _load_task_error, (fields, _Portable(error.cause), frames, is_dual)  # type: ignore[attr-defined]
+    outer = _being_reduced.get()
+    if id(error) in outer:
+        # Caught by `_dumps`, so the field that closes the cycle is left behind.
+        raise pickle.PicklingError("The exception holds itself.")
+    token = _being_reduced.set((*outer, id(error)))
+    try:
+        return _reduce_task_error(error) if isinstance(error, RayTaskError) else _reduce(error)
+    finally:
+        _being_reduced.reset(token)
 
+
+def _reduce_task_error(error: RayTaskError) -> tuple[Any, ...]:
+    plain: RayTaskError = vars(error).get("_plain", error)
+    fields = {name: getattr(plain, name) for name in _RAY_TASK_ERROR_FIELDS}
+    frames = _dump_frames(plain.cause.__traceback__)
+    return _load_task_error, (fields, reduce_exception(plain.cause), frames, plain is not error)
+
+
+def _reduce(error: BaseException) -> tuple[Any, ...]:
     cls = type(error)
-    own_form = _dumps(error) if _has_own_pickling(cls) else None
-    args = [_dump_or_repr(argument) for argument in _base_arguments(error)]
+    own_form = _dumps(error, own_way=True) if _has_own_pickling(cls) else None
+    args = [(_dumps(arg), f"<unpicklable {type(arg).__name__}>") for arg in _base_arguments(error)]
     fields = {name: _dumps(value) for name, value in _fields(error).items()}
     # A class that cannot be pickled is replaced by its nearest base that can.
     classes = [_dumps(base) for base in cls.__mro__ if issubclass(base, BaseException)]
-    summary = traceback.format_exception_only(cls, error)[-1].strip()
+    summary = "".join(traceback.format_exception_only(cls, error)).strip()
     return _load_exception, (own_form, next(filter(None, classes)), args, fields, summary)
 
 
 def as_instance_of_cause(error: RayTaskError) -> BaseException:
     cause = error.cause
-    if isinstance(error, type(cause)):
+    # As a SystemExit or KeyboardInterrupt, it would end the reader without a word.
+    if isinstance(error, type(cause)) or isinstance(cause, _CONTROL_FLOW):
         return error
     try:
         dual = _construct(_dual_class(type(cause)), _base_arguments(cause))
@@ -72,17 +89,20 @@ def as_instance_of_cause(error: RayTaskError) -> BaseException:
         # The class cannot be subclassed. Its own type matters more than RayTaskError does.
         cause.__cause__ = RayError(str(error))
         return cause
+    if isinstance(cause, SyntaxError):  # Python prints these from their fields, not with str().
+        dual.__cause__ = RayError(str(error))
     return dual
 
 
-class _Portable:
-    """Pickles as the exception that it holds."""
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends the exceptions inside a value, such as a group's members, in this module's way."""
 
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
+    exempt: object = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return reduce_exception(self.error)
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, BaseException) and value is not self.exempt:
+            return reduce_exception(value)
+        return super().reducer_override(value)
 
 
 def _dual_class(cause_class: type[BaseException]) -> type[RayTaskError]:
@@ -101,7 +121,6 @@ def _dual_class(cause_class: type[BaseException]) -> type[RayTaskError]:
         "__str__": lambda self: str(self._plain),
         "__reduce__": reduce_exception,
         "__reduce_ex__": lambda self, protocol: reduce_exception(self),
-        "_is_dual": True,
     }
     bases = (RayTaskError, cause_class)
     dual: type[RayTaskError] = type(name, bases, members)
@@ -161,27 +180,20 @@ def _set_field(error: BaseException, name: str, value: Any) -> None:
         BaseException.__setattr__(error, name, value)
 
 
-def _dumps(value: Any) -> bytes | None:
+def _dumps(value: Any, own_way: bool = False) -> bytes | None:
+    pickler = _Pickler(file := io.BytesIO())
+    pickler.exempt = value if own_way else None
     try:
-        return cloudpickle.dumps(value)  # type: ignore[no-any-return]
-    except Exception:
+        pickler.dump(value)
+    except (Exception, SystemExit):
         return None
-
-
-def _dump_or_repr(value: Any) -> tuple[bytes | None, str]:
-    if isinstance(value, BaseException):
-        portable: Any = _Portable(value)
-    elif type(value) in (list, tuple):  # The members of an ExceptionGroup.
-        portable = type(value)(_Portable(x) if isinstance(x, BaseException) else x for x in value)
-    else:
-        portable = value
-    return _dumps(portable), f"<unpicklable {type(value).__name__}>"
+    return file.getvalue()
 
 
 def _loads(data: bytes | None, default: Any) -> Any:
     try:
         return default if data is None else pickle.loads(data)
-    except Exception:
+    except (Exception, SystemExit):
         return default
 
 
@@ -217,8 +229,10 @@ def _dump_frames(frames: TracebackType | None) -> Any:
 
 
 def _load_task_error(
-    fields: dict[str, Any], cause: BaseException, frames: Any, is_dual: bool
+    fields: dict[str, Any], reduced_cause: tuple[Any, ...], frames: Any, is_dual: bool
 ) -> BaseException:
+    load, arguments = reduced_cause
+    cause = load(*arguments)
     if frames is not None:
         import tblib
 

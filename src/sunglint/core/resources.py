@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,15 +12,18 @@ from sunglint.core.specs import NodeSpec, Resources
 UNITS = 10_000
 """Amounts are counted in ten-thousandths, so that fractions add up exactly."""
 
+_MOST = 9e14
+"""In those units, this still fits 64 bits."""
+
 _OWN_OPTION = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 
 
 def check_amount(value: Any, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}.")
+    if value < 0 or not value <= _MOST:
+        raise ValueError(f"{name} must be a number from 0 to {_MOST:.0e}, not {value}.")
     amount = float(value)
-    if not math.isfinite(amount) or amount < 0:
-        raise ValueError(f"{name} must be a finite number, 0 or more, not {value}.")
     if 0 < amount < 1 / UNITS:
         raise ValueError(f"{name} must be 0 or at least {1 / UNITS}, not {value}.")
     return amount
@@ -42,7 +44,7 @@ def check_custom(value: Any, name: str) -> dict[str, float]:
 
 
 def check_amounts(value: Any, name: str) -> dict[str, float]:
-    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) and key for key in value):
         raise TypeError(f"{name} must be a dict from names to amounts, not {value!r}.")
     return {
         key: (check_gpus if key == "GPU" else check_amount)(amount, f"{name}[{key!r}]")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from sunglint.core.ids import NodeID
 from sunglint.core.resources import describe_resources
 from sunglint.core.specs import Placement
 
@@ -31,10 +32,10 @@ class PlacementGroupSchedulingStrategy:
 class NodeAffinitySchedulingStrategy:
     """Run on one node. If `soft`, go elsewhere when that node is gone or too small."""
 
-    def __init__(self, node_id: str, soft: bool) -> None:
-        if not isinstance(node_id, str):
+    def __init__(self, node_id: str | NodeID, soft: bool) -> None:
+        if isinstance(node_id, NodeID):
             node_id = node_id.hex()
-        if not re.fullmatch(r"[0-9a-f]+", node_id):
+        if not isinstance(node_id, str) or not re.fullmatch(r"[0-9a-f]+", node_id):
             raise ValueError(f"node_id must be a hexadecimal id from nodes(), not {node_id!r}.")
         self.node_id = node_id
         self.soft = bool(soft)
