@@ -110,6 +110,15 @@ def test_env_vars_are_inherited_merged_and_kept_from_other_tasks():
     assert set(ray.get([call.remote(read) for _ in range(20)])) == {(None, None)}
 
 
+def test_an_env_var_can_extend_the_value_that_the_worker_would_have_had():
+    environment = {"env_vars": {"PATH": "${PATH}:/extra", "OTHER": "a${NOT_SET}b"}}
+    read = call.options(runtime_env=environment).remote(
+        lambda: (os.environ["PATH"], os.environ["OTHER"])
+    )
+    plain = call.remote(lambda: os.environ["PATH"])
+    assert ray.get(read) == (f"{ray.get(plain)}:/extra", "ab")
+
+
 def test_an_actors_env_vars_are_set_before_its_constructor(spawn):
     @ray.remote(runtime_env={"env_vars": {"MODEL": "small"}})
     class Configured:

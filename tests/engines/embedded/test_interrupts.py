@@ -1,0 +1,108 @@
+"""Ctrl-C raises KeyboardInterrupt, and harms nothing."""
+
+import os
+import signal
+
+import pytest
+
+
+def test_ctrl_c_at_a_terminal_interrupts_get_and_spares_the_workers(launch):
+    program = launch("""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        ray.init(num_cpus=2)
+
+        @ray.remote(max_retries=0)
+        def slow():
+            open("started", "w").close()
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+            return "finished"
+
+        @ray.remote
+        class Actor:
+            pass
+
+        actor, ref = Actor.remote(), slow.remote()
+        ray.get(actor.__ray_ready__.remote())
+        while not os.path.exists("started"):
+            time.sleep(0.01)
+        for block in (ray.get, lambda ref: ray.wait([ref])):
+            try:
+                ray.wait([ref], timeout=0.01)
+                print("waiting", flush=True)
+                block(ref)
+            except KeyboardInterrupt:
+                print("interrupted", flush=True)
+        open("go", "w").close()
+        print(ray.get([ref, actor.__ray_ready__.remote(), slow.remote()]))
+    """)
+    for _ in range(2):
+        assert program.read() == "waiting"
+        os.killpg(program.process.pid, signal.SIGINT)
+        assert program.read() == "interrupted"
+    assert program.finish() == ["['finished', True, 'finished']"]
+    assert program.stderr == ""
+
+
+OPERATIONS = {
+    "submit": "pending.append((i, echo.remote(i))); len(pending) > 50 and check()",
+    "round trip": "assert ray.get(echo.remote(i), timeout=20) == i",
+    "actor call": "assert ray.get(actor.echo.remote(i), timeout=20) == i",
+    "put": "assert ray.get(ray.put(bytes([i % 256]) * 300_000), timeout=20)[-1] == i % 256",
+    "large argument": "assert ray.get(actor.echo.remote([i, b'x' * 90_000]), timeout=20)[0] == i",
+    "wait": "assert ray.wait([echo.remote(i), echo.remote(ray.put(i))], timeout=20)[0]",
+}
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_interrupts_at_random_moments_leave_the_session_sound(run, operation):
+    lines = run(f"""
+        import faulthandler, random
+        faulthandler.dump_traceback_later(60, exit=True)
+        ray.init(num_cpus=2)
+
+        @ray.remote
+        def echo(value):
+            return value
+
+        @ray.remote
+        class Actor:
+            def echo(self, value):
+                return value
+
+        def check():
+            while pending:
+                expected, ref = pending.pop()
+                assert ray.get(ref, timeout=20) == expected
+
+        def operate(i):
+            {OPERATIONS[operation]}
+
+        def interrupt(*_):
+            if armed:
+                raise KeyboardInterrupt
+
+        actor, pending, armed, interrupts = Actor.remote(), [], False, 0
+        for i in range(60):
+            operate(i)
+        # Python drops an interrupt that lands in a finaliser.
+        sys.unraisablehook = lambda _: None
+        signal.signal(signal.SIGALRM, interrupt)
+        moments = random.Random(0)
+        while interrupts < 300:
+            try:
+                try:
+                    armed = True
+                    signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-5, 1e-3))
+                    for i in range(i + 1, i + 200):
+                        operate(i)
+                finally:
+                    armed = False
+            except KeyboardInterrupt:
+                interrupts += 1
+        check()
+        print(ray.get([echo.remote(1), actor.echo.remote(2), ray.put(3)], timeout=20))
+        # Both CPUs must come free, or a task is stuck half submitted.
+        print(ray.get(echo.options(num_cpus=2).remote(4), timeout=20))
+    """)
+    assert lines == ["[1, 2, 3]", "4"]
