@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from sunglint import exceptions
+from sunglint._timeline import timeline
 from sunglint._version import __version__
 from sunglint.core import ray_alias as _ray_alias
 from sunglint.core.actor_class import method
@@ -44,6 +45,7 @@ __all__ = [
     "put",
     "remote",
     "shutdown",
+    "timeline",
     "wait",
 ]
 

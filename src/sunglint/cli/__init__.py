@@ -13,6 +13,13 @@ __all__ = ["main"]
 # is a function with Typer's annotations, or a `typer.Typer` for a command with subcommands.
 COMMANDS = {
     "run": "run_help:describe_run",
+    "list": "history:list_rows",
+    "get": "history:get",
+    "summary": "history:summary",
+    "explain": "history:explain",
+    "logs": "logs:logs",
+    "timeline": "history:timeline",
+    "sessions": "sessions_past:sessions",
 }
 
 # Faults of the input or the surroundings. Anything else is a bug, and keeps its traceback.

@@ -177,10 +177,10 @@ class MetricSeries(Struct, array_like=True, gc=False):
     description: str
     tags: dict[str, str]
     value: float
-    """A counter's total, a gauge's value or a histogram's sum, in one process since it began."""
+    """A gauge's value, or what a counter or a histogram's sum has gained since the last report."""
     boundaries: list[float] = []
     bucket_counts: list[int] = []
-    """One count for each boundary and one for the rest. They are not cumulative."""
+    """The new values in each bucket: one bucket for each boundary, and one for the rest."""
 
 
 class MetricReport(BaseEvent, tag=12):
@@ -189,12 +189,11 @@ class MetricReport(BaseEvent, tag=12):
     worker_id: str
     job_id: str
     node_id: str
-    is_driver: bool
     sequence: int
     series: list[MetricSeries]
 
 
-class FeedCounters(BaseEvent, tag=13, frozen=True):
+class FeedCounters(BaseEvent, tag=13):
     """How many events a feed has taken, and what became of them. For the metrics endpoint only."""
 
     received: int = 0

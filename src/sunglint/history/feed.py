@@ -29,7 +29,7 @@ class Received(Struct):
 
 
 class Feed:
-    """Owned by one thread. `counters` is an immutable value, which any thread may read."""
+    """Owned by one thread. `counters` is replaced and never changed, so any thread may read it."""
 
     def __init__(
         self, channel: socket.socket, limits: Limits | None = None, reader: str = "history writer"
@@ -158,7 +158,8 @@ class Feed:
     def _release_overflow(self) -> bool:
         if self._overflow is None:
             return False
-        for message in (*self._overflow.messages(), *map(wire.Sync, self._held_tokens)):
+        messages: list[wire.Message] = [*self._overflow.messages()]
+        for message in messages + [wire.Sync(token) for token in self._held_tokens]:
             self._queue(message)
         self._overflow, self._held_tokens = None, []
         return True

@@ -1,5 +1,8 @@
 """Utilities, at Ray's import paths."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from sunglint.core.actor_handle import list_named_actors
 from sunglint.core.cluster import get_node_ip_address
 from sunglint.util import scheduling_strategies as scheduling_strategies
@@ -29,3 +32,13 @@ __all__ = [
     "placement_group_table",
     "remove_placement_group",
 ]
+
+if TYPE_CHECKING:
+    from sunglint.util import metrics as metrics
+    from sunglint.util import state as state
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("metrics", "state"):
+            return importlib.import_module(f"sunglint.util.{name}")
+        raise AttributeError(f"module 'sunglint.util' has no attribute {name!r}")

@@ -1,0 +1,192 @@
+"""Reading one session's store. A reader never makes the writer wait, except on a network disk."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import sqlite3
+import time
+import urllib.parse
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from msgspec import Struct, structs
+
+from sunglint.history import closing, folders, query
+from sunglint.history.query import Query
+from sunglint.history.resources import EVENTS, TASKS, Resource
+from sunglint.history.schema import FORMAT_VERSION
+
+Row = dict[str, Any]
+
+_READERS: dict[str, Callable[[Any], Any]] = {"json": json.loads, "flag": bool}
+
+
+class HistoryError(OSError):
+    """A session's history is missing, or cannot be read."""
+
+
+class Page(Struct):
+    rows: list[Row]
+    next_offset: int | None
+    """None on the last page."""
+    dropped: int
+    """How many rows that might have matched are no longer kept."""
+
+
+class History:
+    """Owned by one thread. Opening the store of a session that was killed closes its record."""
+
+    def __init__(self, folder: str, timeout: float = math.inf) -> None:
+        """`timeout` is the most seconds that any one query may take."""
+        self.folder = folder
+        self.name = os.path.basename(folder)
+        self._timeout = timeout
+        self._deadline = math.inf
+        with self._explaining_errors():
+            self._db = self._connect("ro")
+            try:
+                self._check_format()
+                self.close_if_killed()
+            except BaseException:
+                self._db.close()
+                raise
+
+    def __enter__(self) -> History:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._db.close()
+
+    @property
+    def state(self) -> str:
+        """RUNNING, ENDED or KILLED."""
+        return str(self.value("SELECT state FROM session"))
+
+    def page(self, resource: Resource, question: Query) -> Page:
+        query.select(resource, question)  # The limit is checked as it was given.
+        limit = question.limit
+        with self.snapshot():
+            rows = list(self.rows(resource, structs.replace(question, limit=limit and limit + 1)))
+            dropped = self.dropped(resource, question)
+        if limit is not None and len(rows) > limit:
+            return Page(rows[:limit], question.offset + limit, dropped)
+        return Page(rows, None, dropped)
+
+    def rows(self, resource: Resource, question: Query) -> Iterator[Row]:
+        columns = resource.columns(question.detail)
+        names = [column.name for column in columns]
+        converted = [(each.name, _READERS[each.kind]) for each in columns if each.kind in _READERS]
+        for values in self.execute(*query.select(resource, question)):
+            row = dict(zip(names, values, strict=True))
+            for name, convert in converted:
+                if row[name] is not None:
+                    row[name] = convert(row[name])
+            yield row
+
+    def find(self, resource: Resource, identifier: Any) -> list[Row]:
+        """The rows with this id, in detail. A task has one for each attempt."""
+        if identifier is None:
+            return []
+        by_id = (resource.base[0].name, "=", identifier)
+        return list(self.rows(resource, Query(filters=[by_id], detail=True)))
+
+    def count(self, resource: Resource, question: Query) -> int:
+        return int(self.value(*query.count(resource, question)))
+
+    def dropped(self, resource: Resource, question: Query) -> int:
+        if resource is TASKS:
+            return int(self.value(*query.dropped_attempts(question)))
+        return self.other_drops().get("library_events", 0) if resource is EVENTS else 0
+
+    def other_drops(self) -> dict[str, int]:
+        """Dropped events other than task attempts, by kind."""
+        return dict(self.execute("SELECT kind, total FROM other_drops"))
+
+    def load_objects(self, objects: Iterable[tuple[str, int, str, str | None, str, str]]) -> None:
+        """Objects have no history. Put the engine's where queries can reach them."""
+        self._db.execute(
+            "CREATE TEMP TABLE objects (object_id PRIMARY KEY, object_size, task_status, task_id, "
+            "node_id, location)"
+        )
+        with self.snapshot():
+            self._db.executemany("INSERT INTO temp.objects VALUES (?, ?, ?, ?, ?, ?)", objects)
+
+    def execute(self, sql: str, parameters: Sequence[Any] = ()) -> Iterator[Any]:
+        self._deadline = time.monotonic() + self._timeout
+        with self._explaining_errors():
+            cursor = self._db.execute(sql, parameters)
+            while rows := cursor.fetchmany(1000):
+                yield from rows
+
+    def value(self, sql: str, parameters: Sequence[Any] = ()) -> Any:
+        """The first value of the first row, or None."""
+        rows = list(self.execute(sql, parameters))
+        return rows[0][0] if rows else None
+
+    @contextlib.contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """Inside this, all queries see the same instant."""
+        with self._explaining_errors(), self._db:
+            self._db.execute("BEGIN")
+            yield
+
+    def close_if_killed(self) -> None:
+        if self.state != "RUNNING" or folders.has_writer(self.folder):
+            return
+        try:
+            with contextlib.closing(self._connect("rw")) as writable:
+                closing.end_session(writable, cleanly=False)
+                writable.execute("PRAGMA wal_checkpoint")
+        except sqlite3.OperationalError:
+            # The disk is read-only or full. Close the record in a temporary copy.
+            original, self._db = self._db, self._prepare(sqlite3.connect("", isolation_level=None))
+            with contextlib.closing(original):
+                original.backup(self._db)
+            closing.end_session(self._db, cleanly=False)
+        else:
+            # Sessions are ordered by this time, and reading one must not make it the last.
+            ended_at = self.value("SELECT updated_at FROM session")
+            with contextlib.suppress(OSError):
+                os.utime(os.path.join(self.folder, folders.STORE_FILE), (ended_at, ended_at))
+
+    def _connect(self, mode: str) -> sqlite3.Connection:
+        path = urllib.parse.quote(os.fsencode(os.path.join(self.folder, folders.STORE_FILE)))
+        wait = min(self._timeout, 10)
+        return self._prepare(
+            sqlite3.connect(f"file:{path}?mode={mode}", wait, isolation_level=None, uri=True)
+        )
+
+    def _prepare(self, db: sqlite3.Connection) -> sqlite3.Connection:
+        db.create_function("same_json", 2, query.same_json, deterministic=True)
+        db.create_function("casefold", 1, query.casefold, deterministic=True)
+        db.set_progress_handler(lambda: time.monotonic() > self._deadline, 200_000)
+        return db
+
+    def _check_format(self) -> None:
+        version = self.value("PRAGMA user_version")
+        if version > FORMAT_VERSION:
+            raise HistoryError(
+                f"The history in {self.folder} has format {version}, and this Sunglint reads up "
+                f"to format {FORMAT_VERSION}. Upgrade Sunglint to read it."
+            )
+        if version == 0:
+            raise HistoryError(f"The history in {self.folder} is empty.")
+
+    @contextlib.contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            if str(error) != "interrupted":
+                raise HistoryError(
+                    f"The history in {self.folder} cannot be read: {error}."
+                ) from None
+            if time.monotonic() > self._deadline:
+                raise HistoryError(
+                    f"The query took more than its timeout of {self._timeout:g} s."
+                ) from None
+            # SQLite swallows an exception in the progress handler, which is where Ctrl-C lands.
+            raise KeyboardInterrupt from None

@@ -1,0 +1,1 @@
+"""Instruments and their Prometheus endpoint. Internal: see `sunglint.util.metrics`."""
