@@ -95,6 +95,8 @@ def translate(error: BaseException, origin: Origin) -> BaseException:
             "died. Ray does not report the signal; its logs for that worker may."
         )
     if isinstance(error, rays.TaskUnschedulableError | rays.ActorUnschedulableError):
+        if "placement group was removed" in text:
+            return ours.ActorPlacementGroupRemoved(text)
         text = origin.refusal or text
     for kind in type(error).__mro__:
         if kind.__name__ in _RENAMED:
@@ -121,7 +123,7 @@ def _task_error(error: rays.RayTaskError, text: str, origin: Origin) -> BaseExce
     cause = translate(cause, Origin("The task behind an argument"))
     if isinstance(cause, ours.RayTaskError):
         return cause
-    return ours.RayTaskError(origin.name, text, cause, pid=error.pid, ip=error.ip)
+    return ours.RayTaskError(origin.name, text, cause)
 
 
 def _actor_error(error: rays.RayActorError, text: str) -> BaseException:

@@ -37,6 +37,9 @@ internals.share_pickling_state()
 _CANCELLATIONS = (KeyboardInterrupt, asyncio.CancelledError, GeneratorExit)
 _EXITS = (SystemExit, AsyncioActorExit)
 
+KEYWORD = "k_"
+"""Goes before each keyword argument's name, so that Ray takes none (`self`) for its own."""
+
 _loaded: dict[bytes, Any] = {}
 _calls_made: Counter[str] = Counter()
 
@@ -75,7 +78,7 @@ class _Host:
         attempt = _Attempt(args[0], (actor_id, restarts))
         try:
             with attempt:
-                self.instance = _target(self.shipped, None, header.spec)(*args[1:], **kwargs)
+                self.instance = _invoke(self.shipped, None, header.spec, args, kwargs)
         except errors.Failure as failure:
             internals.remember(errors.constructor_error_key(actor_id), failure.args[1])
             attempt.call.scope.reporter.flush()
@@ -95,12 +98,12 @@ class Host(_Host):
 class AsyncHost(_Host):
     async def call(self, *args: Any, **kwargs: Any) -> Any:
         with _Attempt(args[0]) as spec:
-            result = _target(self.shipped, self, spec)(*args[1:], **kwargs)
+            result = _invoke(self.shipped, self, spec, args, kwargs)
             return _returns(await result if inspect.iscoroutine(result) else result, spec)
 
     async def stream(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         with _Attempt(args[0]) as spec:
-            items = _target(self.shipped, self, spec)(*args[1:], **kwargs)
+            items = _invoke(self.shipped, self, spec, args, kwargs)
             if inspect.isasyncgen(items):
                 async with contextlib.aclosing(items):
                     async for item in items:
@@ -112,12 +115,19 @@ class AsyncHost(_Host):
 
 def _call(shipped: Shipped, host: _Host | None, args: Args, kwargs: Kwargs) -> Any:
     with _Attempt(args[0]) as spec:
-        return _returns(_target(shipped, host, spec)(*args[1:], **kwargs), spec)
+        return _returns(_invoke(shipped, host, spec, args, kwargs), spec)
 
 
 def _stream(shipped: Shipped, host: _Host | None, args: Args, kwargs: Kwargs) -> Iterator[Any]:
     with _Attempt(args[0]) as spec:
-        yield from _target(shipped, host, spec)(*args[1:], **kwargs)
+        yield from _invoke(shipped, host, spec, args, kwargs)
+
+
+def _invoke(
+    shipped: Shipped, host: _Host | None, spec: TaskSpec, args: Args, kwargs: Kwargs
+) -> Any:
+    named = kwargs and {name.removeprefix(KEYWORD): value for name, value in kwargs.items()}
+    return _target(shipped, host, spec)(*args[1:], **named)
 
 
 def _target(shipped: Shipped, host: _Host | None, spec: TaskSpec) -> Any:

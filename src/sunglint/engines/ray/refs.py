@@ -115,8 +115,11 @@ def get(own: Link, refs: Sequence[Any], timeout: float | None) -> list[Any]:
 
 def wait(own: Link, refs: list[Waitable], count: int, timeout: float | None) -> list[int]:
     raws = [unwrap(ref, own) for ref in refs]
-    ready = set(own.wait(raws, count, timeout))
-    return [position for position, raw in enumerate(raws) if raw in ready]
+    # Where more than `count` are ready, Ray picks any of them, and not the first.
+    ready = set(own.wait(raws, len(raws), 0)) if count < len(raws) else set()
+    if len(ready) < count:
+        ready = set(own.wait(raws, count, timeout))
+    return [position for position, raw in enumerate(raws) if raw in ready][:count]
 
 
 def _culprit(refs: Sequence[RayRef[Any]], raws: list[Any]) -> Origin:

@@ -170,7 +170,7 @@ class Submitter:
         # Ray resolves only its own refs, and only at the top level.
         values = [unwrapped(each) if isinstance(each, ObjectRef) else each for each in args]
         named = kwargs and {
-            name: unwrapped(each) if isinstance(each, ObjectRef) else each
+            execution.KEYWORD + name: unwrapped(each) if isinstance(each, ObjectRef) else each
             for name, each in kwargs.items()
         }
         try:
