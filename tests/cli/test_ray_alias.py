@@ -37,6 +37,16 @@ def test_ray_and_its_submodules_are_the_same_objects_with_their_own_names(aliase
     """) == ["True True", "True", "sunglint.util.queue sunglint.util.queue"]
 
 
+def test_a_module_that_ray_nests_more_deeply_is_found_at_rays_path(aliased):
+    assert aliased("""
+        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+        import ray, sunglint.train.data_parallel_trainer as ours
+
+        print(DataParallelTrainer is ours.DataParallelTrainer)
+        print(ray.train.v2.api.data_parallel_trainer is ours, ray.train.__spec__.name)
+    """) == ["True", "True sunglint.train"]
+
+
 @pytest.mark.parametrize("first", ["", "import sunglint.util", "import ray.util"])
 def test_importing_a_module_does_not_replace_the_function_of_the_same_name(aliased, first):
     assert aliased(f"""

@@ -26,6 +26,12 @@ MISSING_PACKAGES = frozenset(
     {"air", "autoscaler", "dag", "experimental", "job_submission", "llm", "rllib", "tune"}
 )
 
+# Ray's package -> ours, where Ray's is nested more deeply. The first that matches is used.
+MOVED_PACKAGES = {
+    "ray.train.v2.api": "sunglint.train",
+    "ray.train.v2": "sunglint.train",
+}
+
 _FOLDER_FOR_CHILDREN = os.path.join(os.path.dirname(__file__), "alias_path")
 
 
@@ -68,6 +74,9 @@ def activate() -> None:
 
 def sunglint_name(ray_name: str) -> str:
     """The module that stands in for one of Ray's: "ray.data" gives "sunglint.data"."""
+    for theirs, ours in MOVED_PACKAGES.items():
+        if f"{ray_name}.".startswith(f"{theirs}."):
+            return ours + ray_name.removeprefix(theirs)
     return "sunglint" + ray_name.removeprefix("ray")
 
 
