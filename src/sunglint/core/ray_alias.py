@@ -40,12 +40,12 @@ def install() -> None:
 
     Call it before anything imports Ray. Calling it again does nothing.
     """
-    if is_installed():
-        return
     from sunglint.core import session  # Here, so that any module of core may import this one.
 
-    # A session that is already open has settled the engine, whatever the variables say.
-    if session.current is None and (setting := _setting_that_chooses_ray()):
+    # With a session open, or some `ray` imported, the variables no longer decide.
+    undecided = session.current is None and sys.modules.get("ray") is None
+    if undecided and session.choose_engine(None, None) == "ray":
+        setting = "SUNGLINT_ENGINE" if os.environ.get("SUNGLINT_ENGINE") else "RAY_ADDRESS"
         raise RuntimeError(
             f"{RAY_ENGINE_REFUSAL} To run on the embedded engine instead, unset {setting}."
         )
@@ -148,9 +148,3 @@ def _missing(name: str) -> ModuleNotFoundError:
         "docs/compatibility.md lists the parts of Ray that it does provide.",
         name=name,
     )
-
-
-def _setting_that_chooses_ray() -> str | None:
-    if engine := os.environ.get("SUNGLINT_ENGINE"):
-        return "SUNGLINT_ENGINE" if engine == "ray" else None
-    return "RAY_ADDRESS" if os.environ.get("RAY_ADDRESS") else None
