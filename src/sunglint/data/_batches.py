@@ -53,7 +53,7 @@ def to_numpy(column: pa.ChunkedArray, writable: bool = False) -> NDArray[Any]:
     if _tensors.is_tensor(column.type):
         whole = column.chunk(0) if column.num_chunks == 1 else _one_chunk(column)
         array = _tensors.to_numpy(whole)
-    elif _float_would_round(column):
+    elif _float_would_round(column) or _nests_null_integers(column):
         array = _tensors.as_objects(column.to_pylist())
     else:
         array = column.to_numpy()
@@ -76,6 +76,21 @@ def _float_would_round(column: pa.ChunkedArray) -> bool:
         return False
     bounds = pc.min_max(column).as_py()
     return bool(max(bounds["max"], -bounds["min"]) > _LARGEST_EXACT_FLOAT)
+
+
+def _nests_null_integers(column: pa.ChunkedArray) -> bool:
+    """Inside lists and structs, those are kept as Python values whatever their size."""
+    kind = column.type
+    if pa.types.is_struct(kind):
+        children = column.flatten()
+    elif pa.types.is_nested(kind) and hasattr(kind, "value_type") and not pa.types.is_map(kind):
+        children = [pc.list_flatten(column)]
+    else:
+        return False
+    return any(
+        (pa.types.is_integer(child.type) and child.null_count) or _nests_null_integers(child)
+        for child in children
+    )
 
 
 def to_pandas(block: Block, arrow_dtypes: bool, writable: bool = False) -> Any:

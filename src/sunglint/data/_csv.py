@@ -43,7 +43,6 @@ _ENCODING = "read_options=pyarrow.csv.ReadOptions(encoding='cp1252')"
 _COMMA_DECIMAL = r"^\s*([-+]?\d+(,\d+)?([eE][-+]?\d+)?)?\s*$"
 _COMMA_THOUSANDS = r"^\s*([-+]?([1-9]\d{0,2}(,\d{3})*|0))?\s*$"
 _POINT_THOUSANDS = r"[-+]?[1-9]\d{0,2}(\.\d{3})?|0"
-_DECORATED_NUMBER = re.compile(r"\(?[-+\u2212]?[$€£¥]?\s?-?\d[\d.,'\u2019\s]*\s?[%€$£]?\)?-?")
 
 
 @dataclass(frozen=True)
@@ -85,11 +84,13 @@ class _CsvFile:
         self._filesystem = filesystem
         self._path = path
         self._warns = warns
+        self._warned: set[str] = set()
         self._stream_options = dict(given.stream_options)
         self._read = copy.copy(given.read_options or pacsv.ReadOptions(block_size=_CHUNK_BYTES))
         self._read.use_threads = False
         self._parse = copy.copy(given.parse_options or pacsv.ParseOptions())
         self._parse.newlines_in_values = True
+        self._parse.invalid_row_handler = self._parse.invalid_row_handler or _skip_if_blank
         self._convert = copy.copy(given.convert_options or pacsv.ConvertOptions())
         self._chosen = set(self._convert.column_types)
         """The columns whose types the user has chosen."""
@@ -221,11 +222,6 @@ class _CsvFile:
 
     def _adapted(self, message: str) -> bool:
         """Change an option so that the row that Arrow refused can be read, if one would do."""
-        if re.search(r"Expected \d+ columns, got \d+: [\s,;|\x1a]*$", message):
-            if self._parse.invalid_row_handler is not None:
-                return False
-            self._parse.invalid_row_handler = _skip_if_blank
-            return True
         if "invalid UTF8" in message:
             raise DialectError(self._wrong_encoding(message))
         match = re.search(r"column #(\d+):.*?error to (.+?): invalid value '(.*)'", message, re.S)
@@ -233,7 +229,10 @@ class _CsvFile:
             return False
         if self._convert.column_types.get(name) == pa.string():
             return False
-        self._set_type(name, self._wider(match[2], match[3], self._convert.column_types.get(name)))
+        wider = self._wider(match[2], match[3], self._convert.column_types.get(name))
+        if wider == pa.string() and match[2] != "null":
+            self._warn(name, f"is read as text, since {match[3]!r} is not like its other values")
+        self._set_type(name, wider)
         return True
 
     def _wider(self, current: str, value: str, tried: pa.DataType | None) -> pa.DataType:
@@ -271,9 +270,16 @@ class _CsvFile:
         if self._convert.decimal_point == "." and self._has_decimal_commas(strings, batch.schema):
             self._convert.decimal_point = ","
             return True
-        for field, _ in open_columns if self._warns else ():
-            self._warn_of_numbers(field, text.get(field.name, []))
-        self._warns = False
+        for field, _ in open_columns:
+            values = text.get(field.name, [])
+            if field.type == pa.float64() and self._parse.delimiter == ";":
+                _refuse_doubtful_points(field.name, values)
+            elif field.type == pa.string() and (reason := dialect.why_not_numbers(values)):
+                if all(re.match(_COMMA_DECIMAL, value) for value in values):
+                    reason += f". If its commas mark decimals, pass {_DECIMAL_POINT}"
+                self._warn(field.name, f"is read as text, since {reason}")
+        if len(self._names) > 1 and all(name.startswith(" ") for name in self._names[1:]):
+            self._warn(self._names[1], "keeps the space after each delimiter, as do the others")
         return False
 
     def _has_decimal_commas(self, strings: list[tuple[str, pa.Array]], schema: pa.Schema) -> bool:
@@ -295,30 +301,13 @@ class _CsvFile:
             )
         return False
 
-    def _warn_of_numbers(self, field: pa.Field, values: Sequence[str]) -> None:
-        example = next((value for value in values if not value.lstrip("+-").isdigit()), None)
-        if example is None:
-            return
-        if field.type == pa.string() and all(map(_DECORATED_NUMBER.fullmatch, values)):
-            problem = f"is read as text, since {example!r} is not a plain number"
-            if all(re.match(_COMMA_DECIMAL, value) for value in values):
-                problem += f". If the commas mark decimals, pass {_DECIMAL_POINT}"
-        elif (
-            field.type == pa.float64()
-            and self._parse.delimiter == ";"
-            and all(re.fullmatch(_POINT_THOUSANDS, value) for value in values)
-        ):
-            raise DialectError(
-                f"has {example!r} in the column {field.name!r}, where the point may mark decimals "
-                f"or thousands. For decimals, pass {_COLUMN_TYPES.format(field.name, 'float64')}; "
-                "to keep the text, write 'string' there."
+    def _warn(self, name: str, problem: str) -> None:
+        if self._warns and name not in self._warned and name not in self._chosen:
+            self._warned.add(name)
+            logger.warning(
+                "%s: the column %r %s. Give its type in %s to silence this.",
+                *(self._path, name, problem, "pyarrow.csv.ConvertOptions(column_types=...)"),
             )
-        else:
-            return
-        logger.warning(
-            "%s: the column %r %s. To keep it as text without this warning, pass %s.",
-            *(self._path, field.name, problem, _COLUMN_TYPES.format(field.name, "string")),
-        )
 
     def _check_last_quote(self, batch: pa.RecordBatch) -> None:
         """A quote that is never closed makes Arrow take the rest of the file as one value."""
@@ -339,6 +328,17 @@ class _CsvFile:
         return (
             f"is not valid {self._read.encoding} text ({detail}). Name its encoding; for Excel's "
             f"CSV on Western Windows, pass {_ENCODING}."
+        )
+
+
+def _refuse_doubtful_points(name: str, values: Sequence[str]) -> None:
+    """Where semicolons divide the cells, 1.200 usually means twelve hundred."""
+    example = next((value for value in values if "." in value), None)
+    if example and all(re.fullmatch(_POINT_THOUSANDS, value) for value in values):
+        raise DialectError(
+            f"has {example!r} in the column {name!r}, where the point may mark decimals or "
+            f"thousands. For decimals, pass {_COLUMN_TYPES.format(name, 'float64')}; to keep the "
+            "text, write 'string' there."
         )
 
 

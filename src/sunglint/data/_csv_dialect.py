@@ -32,6 +32,8 @@ _OTHER_FORMATS = {
 _SAMPLE_ROWS = 500
 _NULLS = frozenset({"", "na", "n/a", "nan", "null", "none", "#n/a"})
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)*|[.,]\d+)([eE][-+]?\d+)?|\d{4}-\d\d-\d\d([T ].*)?")
+_DECORATED_NUMBER = re.compile(r"\(?[-+\u2212]?[$€£¥]?\s?-?\d[\d.,'\u2019\s]*\s?[%€$£]?\)?-?")
+_DATE_OR_ADDRESS = re.compile(r"\d+\.\d\d?\.\d+(\.\d+)?|\d+(\.\d+){3}")
 
 SKIP_ROWS = "read_options=pyarrow.csv.ReadOptions(skip_rows={})"
 DELIMITER = "parse_options=pyarrow.csv.ParseOptions(delimiter={!r})"
@@ -95,15 +97,9 @@ def detect_delimiter(text: str, complete: bool) -> str:
         return (share if share > 0.5 or len(rows[-1].cells) == width else 0), width
 
     scores = {delimiter: score(delimiter) for delimiter in DELIMITERS}
-    # Commas also occur inside numbers and prose, so they lose a tie to a rarer character...
+    # Commas also occur inside numbers and prose, so they lose a tie to a rarer character.
     best = max(scores, key=lambda each: (scores[each][0], each in ";\t", scores[each][1]))
-    if not scores[best][0]:
-        return ","
-    # ...but never when only the rows below the header would be split by that character.
-    first = split_rows(text, ",", complete)[0].cells
-    if best != "," and len(first) == scores[","][1] and best not in "".join(first):
-        return ","
-    return best
+    return best if scores[best][0] else ","
 
 
 def _usual_width(rows: Sequence[Row]) -> tuple[int, int]:
@@ -199,6 +195,17 @@ def check_header(header: Sequence[str], body: Sequence[Row]) -> None:
         f"or name the columns with column_names=. If that row is the header, pass "
         f"{SKIP_ROWS.format(0)}."
     )
+
+
+def why_not_numbers(values: Sequence[str]) -> str | None:
+    """For a text column that its author probably meant as numbers, the reason that it is not."""
+    odd = [v for v in values if not re.fullmatch(r"[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?", v)]
+    if not odd or any(map(_DATE_OR_ADDRESS.fullmatch, odd)):
+        return None
+    a_few = len(odd) <= max(1, len(values) // 20) and len(values) > 2
+    if a_few or all(map(_DECORATED_NUMBER.fullmatch, odd)):
+        return f"{_shown(odd[0])} is not a plain number"
+    return None
 
 
 def _shown(text: str) -> str:

@@ -131,7 +131,7 @@ def _list(files: FileSet) -> Sequence[File]:
 
 
 def _inspect(files: FileSet, file_format: FileFormat, group: Sequence[File]) -> list[Inspection]:
-    inspections = []
+    inspections: list[Inspection] = []
     for file in group:
         schema, fragments = file_format.inspect(files.filesystem, file)
         empty = pa.Table.from_batches([], schema)

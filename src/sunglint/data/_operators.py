@@ -239,6 +239,8 @@ class MapOperator(Operator):
                 self._accept(task, task.block, objects.get(ref))
         except RayTaskError as error:
             text = f"{error.traceback_str.rstrip()}\n{self.name} failed{_on(task.files)}."
+            if isinstance(error.cause, ValueError) and "read-only" in str(error.cause):
+                text += " To change a batch in place, pass zero_copy_batch=False."
             named = RayTaskError(self.name, text, error.cause, pid=error.pid)
             raise named.as_instanceof_cause() from None
         except LOST_WORKER as error:

@@ -8,8 +8,8 @@ import logging
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 from sunglint.core import actor_handle, objects, session
 from sunglint.core.actor_handle import ActorHandle
@@ -105,7 +105,8 @@ class Submitter:
         **options: Any,
     ) -> ActorHandle[T]:
         placed = self._options(name, request, borrows)
-        return _remote(cls).options(**placed | options).remote(*args)  # type: ignore[no-any-return]
+        remote_class = _remote(cast(Hashable, cls))
+        return cast(ActorHandle[T], remote_class.options(**placed | options).remote(*args))
 
     def put(self, value: T) -> ObjectRef[T]:
         return objects.put(value)

@@ -1,0 +1,80 @@
+"""Bad and unsupported arguments are refused by name, before anything has started."""
+
+import importlib.util
+import sys
+
+import pytest
+
+import sunglint
+from sunglint import data
+
+
+class Model:
+    def __call__(self, batch):
+        return batch
+
+
+async def asynchronous(batch):
+    return batch
+
+
+def mapping(fn=dict, **arguments):
+    return lambda: data.range(1).map_batches(fn, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: data.range(-1), "n must be at least 0"),
+        (lambda: data.read_csv([]), "empty list"),
+        (lambda: data.read_csv(__file__, shuffle="files"), r"not support read_csv\(shuffle="),
+        (lambda: data.read_csv(__file__, sep=";"), r"read_csv\(sep="),
+        (lambda: data.read_parquet(__file__, columns="a"), "columns must be a list"),
+        (mapping(len, batch_size=0), "batch_size must be at least 1"),
+        (mapping(len, batch_format="cudf"), "batch_format must be"),
+        (mapping(len, concurrency=(1, 2)), "tuple only when fn is a class"),
+        (mapping(len, compute=data.ActorPoolStrategy()), "needs a class"),
+        (mapping(len, fn_constructor_args=[1]), "need fn to be a class"),
+        (mapping(len, num_gpus=1), "give a batch_size"),
+        (mapping(len, num_cpu=1), "Did you mean 'num_cpus'"),
+        (mapping(len, retry_exceptions=True), r"not support map_batches\(retry_exceptions="),
+        (mapping(Model, compute=data.TaskPoolStrategy()), "A class runs on actors"),
+        (mapping(Model, concurrency=(3, 2)), "max_size must be at least 3"),
+        (mapping(dict), "class with a __call__ method"),
+        (mapping(asynchronous), "async fn"),
+        (lambda: data.range(9).train_test_split(1.0), "between 0 and 1"),
+        (lambda: data.range(9).train_test_split(0.5, stratify="id"), "stratify"),
+        (lambda: data.range(9).streaming_split(0), "n must be at least 1"),
+        (lambda: data.range(9).iter_batches(batch_size=-1), "batch_size must be at least 1"),
+        (lambda: data.range(9).write_parquet("out", mode="upsert"), "mode must be one of"),
+        (lambda: data.range(9).write_parquet("out", partition_cols=["id"]), "partition_cols"),
+        (lambda: data.range(9).write_parquet("out", compression="zip"), "compression='zip'"),
+    ],
+)
+def test_the_error_names_the_argument(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+    assert not sunglint.is_initialized()
+
+
+def test_a_missing_path_is_named_at_once(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"nowhere\.csv"):
+        data.read_csv(tmp_path / "nowhere.csv")
+
+
+def test_building_a_dataset_starts_nothing():
+    dataset = data.read_csv(__file__).map_batches(Model).limit(3)
+    assert repr(dataset) == "Dataset(ReadCSV -> MapBatches(Model) -> Limit(3))"
+    assert not sunglint.is_initialized()
+
+
+def test_a_setting_that_would_be_ignored_is_refused():
+    with pytest.raises(AttributeError, match="no setting 'max_errored_blocks'"):
+        data.DataContext.get_current().max_errored_blocks = 5
+
+
+def test_a_missing_extra_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    package = importlib.util.module_from_spec(data.__spec__)
+    with pytest.raises(ModuleNotFoundError, match=r'pip install "sunglint\[data\]"'):
+        data.__spec__.loader.exec_module(package)

@@ -1,0 +1,157 @@
+"""Datasets from end to end, on each engine."""
+
+import os
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import sunglint
+from sunglint import data
+
+pytestmark = pytest.mark.usefixtures("shared_session")
+
+
+def ids(dataset):
+    return [row["id"] for row in dataset.iter_rows()]
+
+
+def test_functions_run_in_workers_and_rows_keep_their_order():
+    def shift(batch, by, *, times):
+        return {"id": (batch["id"] + by) * times, "pid": np.full(len(batch["id"]), os.getpid())}
+
+    dataset = data.range(1000, override_num_blocks=13)
+    rows = dataset.map_batches(shift, fn_args=[1], fn_kwargs={"times": 2}).take_all()
+    assert [row["id"] for row in rows] == list(range(2, 2002, 2))
+    assert os.getpid() not in {row["pid"] for row in rows}
+
+
+def test_a_function_may_take_and_give_any_format_and_may_yield():
+    def with_pandas(frame):
+        assert isinstance(frame["id"].dtype, pd.ArrowDtype)
+        return frame[frame["id"] % 2 == 0]
+
+    def with_arrow(table):
+        yield table
+        yield {"id": [-1]}
+
+    dataset = data.range(6, override_num_blocks=2).map_batches(with_pandas, batch_format="pandas")
+    assert ids(dataset.map_batches(with_arrow, batch_format="pyarrow")) == [0, 2, -1, 4, -1]
+
+
+def test_small_blocks_are_joined_to_fill_a_batch():
+    blocks = data.from_items(list(range(22)), override_num_blocks=11)
+    sizes = blocks.map_batches(lambda batch: {"id": [len(batch["item"])]}, batch_size=8)
+    assert ids(sizes) == [8, 8, 6]
+
+
+def test_a_batch_is_writable_only_on_request_and_the_stored_rows_never_change():
+    def double(batch):
+        batch["id"] *= 2
+        return batch
+
+    stored = data.range(4).materialize()
+    with pytest.raises(ValueError, match=r"read-only(.|\n)*zero_copy_batch=False"):
+        stored.map_batches(double).take_all()
+    assert ids(stored.map_batches(double, zero_copy_batch=False)) == [0, 2, 4, 6]
+    assert ids(stored) == [0, 1, 2, 3]
+
+
+def test_a_class_is_constructed_once_in_each_actor():
+    class Stamp:
+        def __init__(self, offset, *, scale):
+            self.offset, self.scale, self.token = offset, scale, os.urandom(8).hex()
+
+        def __call__(self, batch):
+            values = (batch["id"] + self.offset) * self.scale
+            return {"id": values, "token": [self.token] * len(values)}
+
+    rows = (
+        data.range(100, override_num_blocks=10)
+        .map_batches(
+            Stamp, fn_constructor_args=[1], fn_constructor_kwargs={"scale": 3}, concurrency=2
+        )
+        .take_all()
+    )
+    assert [row["id"] for row in rows] == list(range(3, 303, 3))
+    assert len({row["token"] for row in rows}) <= 2
+
+
+def test_tensor_columns_pass_through_tasks_batches_rows_and_frames():
+    images = data.range(10).map_batches(lambda b: {"x": b["id"][:, None, None] * np.ones((2, 3))})
+    images = images.materialize()
+    expected = np.arange(10)[:, None, None] * np.ones((2, 3))
+    assert images.schema().types == [pa.fixed_shape_tensor(pa.float64(), (2, 3))]
+    batches = [batch["x"] for batch in images.iter_batches(batch_size=4)]
+    assert [batch.shape for batch in batches] == [(4, 2, 3), (4, 2, 3), (2, 2, 3)]
+    np.testing.assert_array_equal(np.concatenate(batches), expected)
+    np.testing.assert_array_equal(images.take(2)[1]["x"], expected[1])
+    np.testing.assert_array_equal(np.stack(images.to_pandas()["x"]), expected)
+
+
+def test_the_basics_agree_with_each_other():
+    rows = [{"a": 1, "b": "x"}, {"a": 2}, {"a": 3, "b": "z"}]
+    dataset = data.from_items(rows)
+    assert dataset.take_all() == [rows[0], {"a": 2, "b": None}, rows[2]]
+    assert dataset.count() == 3
+    assert dataset.schema().names == ["a", "b"]
+    assert str(dataset.schema()) == "Column  Type\n------  ----\na       int64\nb       string"
+    assert dataset.limit(2).to_pandas()["a"].tolist() == [1, 2]
+    for too_many in (dataset.take_all, dataset.to_pandas):
+        with pytest.raises(ValueError, match="more than the limit of 2"):
+            too_many(limit=2)
+    assert data.range(7, override_num_blocks=3).materialize().num_blocks() == 3
+
+
+def test_a_dataset_with_no_rows_keeps_its_schema():
+    nothing = data.range(9).map_batches(lambda batch: {"id": batch["id"][:0]})
+    for empty in (nothing, data.range(0), data.range(5).limit(0)):
+        stored = empty.materialize()
+        assert (stored.count(), stored.take(), stored.schema().names) == (0, [], ["id"])
+    assert nothing.schema().types == [pa.int64()]
+    assert (data.from_items([]).count(), data.from_items([]).schema()) == (0, None)
+
+
+def test_a_limit_stops_the_work_behind_it():
+    endless = data.range(10**12, override_num_blocks=10**5).limit(0)
+    assert endless.take() == []
+
+    def refuse_late_rows(batch):
+        assert batch["id"][0] < 5000
+        return batch
+
+    dataset = data.range(10_000, override_num_blocks=1000).map_batches(refuse_late_rows)
+    assert ids(dataset.limit(25)) == list(range(25))
+
+
+@pytest.mark.parametrize(("test_size", "kept"), [(0.25, 7), (0.3, 7), (4, 6)])
+def test_a_split_keeps_the_first_rows_for_training(test_size, kept):
+    train, test = data.range(10).train_test_split(test_size)
+    assert (ids(train), ids(test)) == (list(range(kept)), list(range(kept, 10)))
+
+
+def test_a_shuffled_split_depends_on_its_seed_and_not_on_the_blocks():
+    def split(blocks, seed):
+        dataset = data.range(200, override_num_blocks=blocks)
+        return [ids(side) for side in dataset.train_test_split(0.2, shuffle=True, seed=seed)]
+
+    train, test = split(3, seed=0)
+    assert (len(test), sorted(train + test)) == (40, list(range(200)))
+    assert {row // 50 for row in test} == {0, 1, 2, 3}
+    assert [train, test] == split(7, seed=0) != split(3, seed=1)
+
+
+def test_a_dataset_can_be_read_inside_a_task():
+    @sunglint.remote
+    def total(dataset):
+        return sum(row["id"] for row in dataset.iter_rows())
+
+    assert sunglint.get(total.remote(data.range(5).map_batches(lambda batch: batch))) == 10
+
+
+def test_a_dataset_copies_the_context_when_it_is_made(monkeypatch):
+    before = data.range(1000, override_num_blocks=1)
+    monkeypatch.setattr(data.DataContext.get_current(), "target_max_block_size", 800)
+    after = data.range(1000, override_num_blocks=1)
+    assert [each.materialize().num_blocks() for each in (before, after)] == [1, 10]

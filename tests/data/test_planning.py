@@ -1,0 +1,150 @@
+"""The pure decisions: optimising a plan, dividing resources, dealing rows and placing work."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sunglint.core.labels import Selector
+from sunglint.data import ActorPoolStrategy, TaskPoolStrategy
+from sunglint.data._allocation import Allowance, Capacity, Demand, allocate
+from sunglint.data._blocks import Piece
+from sunglint.data._compute import Request
+from sunglint.data._dealer import Dealer
+from sunglint.data._files import group_evenly
+from sunglint.data._optimizer import optimize
+from sunglint.data._plan import Limit, Map, Partition, Scan, chain, name_of
+from sunglint.data._steps import MapBatches
+from sunglint.data._submitter import narrow
+
+quick = settings(max_examples=100, deadline=None, derandomize=True)
+
+READ = Demand("Read", TaskPoolStrategy(), Request())
+TWO_CPUS = Capacity({"CPU": 2}, free_cpus=2)
+
+
+def scan(partitions=4):
+    return Scan("Read", [Partition(list, rows=10)] * partitions, TaskPoolStrategy(), Request(), 2)
+
+
+def mapped(node, fn, compute=None, **options):
+    step = MapBatches(fn, None, "numpy", True, (), {}, None)
+    return Map(node, (step,), compute or TaskPoolStrategy(), Request(options))
+
+
+def names(plan):
+    return [name_of(node) for node in chain(optimize(plan))]
+
+
+def pool(name="Pool", options=None, **sizes):
+    return Demand(name, ActorPoolStrategy(**sizes), Request(options or {}))
+
+
+def test_a_read_and_its_maps_become_one_operator():
+    assert names(mapped(mapped(scan(), min), max)) == ["Read->MapBatches(min)->MapBatches(max)"]
+
+
+@pytest.mark.parametrize(
+    "different",
+    [
+        {"num_cpus": 2},
+        {"label_selector": {"zone": "a"}},
+        {"compute": TaskPoolStrategy(1)},
+        {"compute": ActorPoolStrategy()},
+    ],
+)
+def test_operators_that_run_differently_are_not_fused(different):
+    assert names(mapped(scan(), min, **different)) == ["Read", "MapBatches(min)"]
+
+
+def test_a_map_over_one_file_is_left_free_to_use_every_cpu():
+    assert names(mapped(scan(partitions=1), min)) == ["Read", "MapBatches(min)"]
+
+
+def test_a_limit_skips_the_partitions_that_it_cannot_reach_unless_a_map_may_drop_rows():
+    plan = optimize(Limit(Limit(scan(), 35), 15))
+    assert (plan.rows, len(plan.input.partitions)) == (15, 2)
+    assert len(optimize(Limit(mapped(scan(), min), 15)).input.partitions) == 4
+
+
+def test_a_read_borrows_from_a_pool_that_holds_every_cpu():
+    assert allocate([READ, pool(size=2)], TWO_CPUS) == ([(2, True), (2, False)], 2)
+
+
+def test_a_read_does_not_borrow_while_a_cpu_is_left():
+    assert not any(a.borrows for a in allocate([READ, pool(size=1)], TWO_CPUS).allowances)
+
+
+def test_ingest_runs_no_more_than_its_consumer_has_lent():
+    lent = Capacity({"CPU": 16}, free_cpus=0, lent_cpus=2)
+    assert allocate([READ], lent) == ([Allowance(2, True)], 2)
+
+
+def test_a_cpu_limit_caps_the_tasks_in_flight():
+    assert allocate([READ], Capacity({"CPU": 8}, 8, {"CPU": 3})) == ([Allowance(3, False)], 3)
+
+
+def test_pools_that_cannot_each_have_a_gpu_are_refused_by_name():
+    pools = [pool(name, {"num_gpus": 1}) for name in "AB"]
+    with pytest.raises(ValueError, match=r"A and B would need 2 GPUs at once.*may use 1 GPU"):
+        allocate(pools, Capacity({"CPU": 2, "GPU": 1}, 2))
+
+
+@quick
+@given(st.integers(1, 6), st.lists(st.none() | st.integers(1, 8), min_size=1, max_size=4))
+def test_every_operator_can_run_while_all_pools_are_full(cpus, pool_sizes):
+    pools = [pool(size=size) for size in pool_sizes]
+    read, *given_to_pools = allocate([READ, *pools], Capacity({"CPU": cpus}, cpus)).allowances
+    held = sum(each.size for each in given_to_pools if not each.borrows)
+    assert held + (not read.borrows) <= cpus
+    assert all(
+        1 <= a.size <= p.compute.max_size for a, p in zip(given_to_pools, pools, strict=True)
+    )
+
+
+@quick
+@given(st.lists(st.integers(0, 20), max_size=12), st.integers(1, 5), st.booleans())
+def test_dealing_gives_each_row_once_and_shares_evenly(sizes, consumers, equal):
+    dealer = Dealer(consumers, equal)
+    for block, rows in enumerate(sizes):
+        dealer.add(Piece(block, 0, rows, rows, None))
+        assert len({sum(piece.rows for piece in hand) for hand in dealer.hands.values()}) == 1
+    dealer.end()
+    hands = [
+        [(piece.ref, piece.start + row) for piece in hand for row in range(piece.rows)]
+        for hand in dealer.hands.values()
+    ]
+    rows = [(block, row) for block, size in enumerate(sizes) for row in range(size)]
+    assert dealer.dropped_rows == (len(rows) % consumers if equal else 0)
+    assert sorted(row for hand in hands for row in hand) == rows[: len(rows) - dealer.dropped_rows]
+    assert max(map(len, hands)) - min(map(len, hands)) <= (0 if equal else 1)
+
+
+@quick
+@given(st.lists(st.integers(0, 100), min_size=1, max_size=20), st.integers(1, 25))
+def test_files_are_grouped_in_order_into_as_many_tasks_as_were_asked_for(sizes, count):
+    files = list(range(len(sizes)))
+    groups = group_evenly(files, sizes, count)
+    assert [file for group in groups for file in group] == files
+    assert len(groups) == min(count, len(files))
+    assert all(groups)
+
+
+def test_files_of_one_size_are_grouped_evenly():
+    assert [len(group) for group in group_evenly(range(20), [7] * 20, 4)] == [5, 5, 5, 5]
+
+
+selectors = st.sampled_from(["a", "b", "!a", "!b", "in(a,b)", "in(b,c)", "!in(a,b)"])
+
+
+@quick
+@given(selectors, selectors)
+def test_an_operator_can_only_narrow_its_datasets_selector(outer, inner):
+    nodes = [{}, *({"zone": zone} for zone in "abcd")]
+    both = [Selector.parse({"zone": each}) for each in (outer, inner)]
+    expected = [node for node in nodes if all(selector.matches(node) for selector in both)]
+    if expected:
+        narrowed = Selector.parse(narrow(both[0], {"zone": inner}, "Map"))
+        assert list(filter(narrowed.matches, nodes)) == expected
+    else:
+        with pytest.raises(ValueError, match=r"Map asks for zone=.* is bound to zone="):
+            narrow(both[0], {"zone": inner}, "Map")

@@ -1,0 +1,119 @@
+"""Shards of one dataset, read by several consumers."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import sunglint
+from sunglint import data
+from sunglint.data._ingest import make_shards
+
+pytestmark = pytest.mark.usefixtures("shared_session")
+
+
+def ids(shard):
+    return [row["id"] for row in shard.iter_rows()]
+
+
+@pytest.fixture
+def consumer():
+    @sunglint.remote(num_cpus=2)
+    class Consumer:
+        def epochs(self, shard, count):
+            return [[row["id"] for row in shard.iter_rows()] for _ in range(count)]
+
+        def die_reading(self, shard):
+            for _ in shard.iter_rows():
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    return Consumer
+
+
+def large(patience_s):
+    """Twenty blocks, of which the budget holds four."""
+    dataset = data.range(20_000, override_num_blocks=20)
+    dataset.context.execution_options.resource_limits.object_store_memory = 32_000
+    dataset.context.execution_no_progress_timeout_s = patience_s
+    return dataset
+
+
+@pytest.mark.parametrize("stored", [False, True], ids=["streamed", "materialized"])
+@pytest.mark.parametrize(("equal", "sizes"), [(True, [33, 33, 33]), (False, [34, 34, 33])])
+def test_shards_divide_the_rows_in_each_epoch(stored, equal, sizes):
+    dataset = data.range(101, override_num_blocks=7)
+    shards = (dataset.materialize() if stored else dataset).streaming_split(3, equal=equal)
+    first = [ids(shard) for shard in shards]
+    assert [len(rows) for rows in first] == sizes
+    assert sorted(row for rows in first for row in rows) == list(range(sum(sizes)))
+    assert [ids(shard) for shard in shards] == first
+    assert shards[0].schema().names == ["id"]
+
+
+def test_ingest_flows_while_its_consumers_hold_every_cpu_and_runs_once_an_epoch(consumer, tmp_path):
+    class Count:
+        def __call__(self, batch):
+            (tmp_path / os.urandom(8).hex()).touch()
+            return batch
+
+    workers = [consumer.remote() for _ in range(2)]
+    sunglint.get([worker.__ray_ready__.remote() for worker in workers])
+    dataset = data.range(60, override_num_blocks=6).map_batches(Count, concurrency=1)
+    shards = make_shards(dataset, 2, borrowed_cpus=4)
+    pairs = zip(workers, shards.iterators, strict=True)
+    left, right = sunglint.get([worker.epochs.remote(shard, 2) for worker, shard in pairs])
+    assert [sorted(a + b) for a, b in zip(left, right, strict=True)] == [list(range(60))] * 2
+    assert len(list(tmp_path.iterdir())) == 12
+
+    whole = make_shards(data.range(5), 2, split=False, borrowed_cpus=4)
+    assert sunglint.get(workers[0].epochs.remote(whole.iterators[0], 1)) == [list(range(5))]
+    shards.release()
+    shards.release()
+    with pytest.raises(RuntimeError, match="Shard 0 can no longer be read"):
+        ids(shards.iterators[0])
+    for worker in workers:
+        sunglint.kill(worker)
+
+
+def test_a_consumer_that_stops_early_or_finishes_does_not_hold_up_the_others():
+    shards = make_shards(large(patience_s=60), 3)
+    steady, early, _ = shards.iterators
+    shards.finish(2)
+    for _ in early.iter_rows():
+        break
+    assert len(ids(steady)) == 6666
+
+
+def test_a_dead_consumer_is_named_once_its_rows_fill_the_budget(consumer):
+    # Warm workers, so that only the wait for the other shard can run out of patience.
+    large(patience_s=60).map_batches(lambda batch: batch).count()
+    alive, doomed = large(patience_s=3).streaming_split(2)
+    with pytest.raises(sunglint.exceptions.RayActorError):
+        sunglint.get(consumer.remote().die_reading.remote(doomed))
+    with pytest.raises(TimeoutError, match=r"Shard 0 has waited \d+ s for shard 1"):
+        ids(alive)
+
+
+def test_an_error_in_the_dataset_reaches_every_consumer():
+    for shard in data.range(8).map_batches(lambda batch: 1 / 0).streaming_split(2):
+        with pytest.raises(ZeroDivisionError):
+            ids(shard)
+
+
+def test_torch_batches_are_tensors_that_the_consumer_may_change():
+    torch = pytest.importorskip("torch")
+    rows = [{"x": np.full((2, 2), n, np.float64), "y": n} for n in range(5)]
+    (shard,) = data.from_items(rows, override_num_blocks=2).streaming_split(1)
+    dtypes = {"x": torch.float32, "y": None}
+    epochs = shard.iter_torch_batches(batch_size=2, dtypes=dtypes, drop_last=True)
+    for _ in range(2):
+        batches = list(epochs)
+        assert [batch["y"].tolist() for batch in batches] == [[0, 1], [2, 3]]
+        assert torch.equal(batches[0]["x"], torch.stack([torch.zeros(2, 2), torch.ones(2, 2)]))
+        assert batches[0]["x"].dtype == torch.float32
+        batches[0]["y"] += 100
+    totals = shard.iter_torch_batches(collate_fn=lambda batch: torch.as_tensor(batch["y"]).sum())
+    assert list(totals) == [10]
+    with pytest.raises(TypeError, match="'item' holds values such as 'text'"):
+        list(data.from_items(["text"]).iter_torch_batches())
