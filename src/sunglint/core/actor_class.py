@@ -83,7 +83,7 @@ class ActorClass(Generic[T]):
             ordered=not (concurrent or options["allow_out_of_order_execution"]),
         )
 
-    def remote(self, *args: Any, **kwargs: Any) -> ActorHandle[T]:
+    def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle[T]:
         """Start an actor, and return its handle at once."""
         self._signature.check(args, kwargs)
         if self._spec.get_if_exists and self._spec.name is None:

@@ -44,7 +44,7 @@ class ActorMethod:
         )
         self._prepared: tuple[Engine, Submit] | None = None
 
-    def remote(self, *args: Any, **kwargs: Any) -> Any:
+    def remote(self, /, *args: Any, **kwargs: Any) -> Any:
         """Queue a call on the actor, and return a ref to its result at once."""
         if kwargs or len(args) not in self._signature.counts:
             self._signature.check(args, kwargs)

@@ -48,6 +48,10 @@ class Capabilities(Struct, frozen=True):
     """Every node sees the driver's files and loopback address."""
     can_grow: bool
     """Nodes may still join, so a request that fits none of them waits."""
+    groups_leave_main_thread: bool = True
+    """An actor with concurrency groups still runs its ungrouped methods on the main thread."""
+    retries_keep_order: bool = True
+    """Calls that are retried after an actor's restart run in the order in which they were made."""
 
 
 class SessionConfig(Struct, frozen=True):
@@ -85,6 +89,22 @@ class GroupInfo(Struct, frozen=True):
     spec: GroupSpec
     state: str
     node_ids: tuple[str | None, ...]
+
+
+class PendingWork(Struct, frozen=True):
+    kind: str
+    """One of "task", "actor" and "placement group"."""
+    name: str
+    count: int
+    reason: str
+
+
+class ObjectInfo(Struct, frozen=True):
+    object_id: str
+    size: int
+    place: str
+    """One of "inline", "shared memory" and "disk"."""
+    holders: int
 
 
 class Identity(Struct, frozen=True):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
 
 from sunglint.core.ids import TaskID
+from sunglint.exceptions import RayTaskError
 
 if TYPE_CHECKING:
     import asyncio
     import concurrent.futures
 
+T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
@@ -37,13 +39,38 @@ class ObjectRef(Generic[T_co]):
         """A future for the value, on the current event loop."""
         import asyncio
 
-        return asyncio.wrap_future(self.future())
+        return asyncio.ensure_future(self._awaited())
 
     def __await__(self) -> Generator[Any, None, T_co]:
-        return self.as_future().__await__()
+        return self._awaited().__await__()
+
+    async def _awaited(self) -> T_co:
+        import asyncio
+
+        future = self.future()
+        if not future.done():
+            done = asyncio.Event()
+            loop = asyncio.get_running_loop()
+            future.add_done_callback(
+                lambda _: loop.is_closed() or loop.call_soon_threadsafe(done.set)
+            )
+            await done.wait()
+        return for_coroutine(future.result)
 
     def __repr__(self) -> str:
         return f"ObjectRef({self.hex()})"
+
+
+def for_coroutine(load: Callable[[], T]) -> T:
+    """Call `load`, but keep a task's error from passing for a signal to the event loop."""
+    import asyncio
+
+    try:
+        return load()
+    except RayTaskError as error:
+        if isinstance(error, StopIteration | asyncio.CancelledError):
+            raise RayTaskError(error.function_name, error.traceback_str, error.cause) from None
+        raise
 
 
 class ObjectRefGenerator(Generic[T_co]):
@@ -59,7 +86,10 @@ class ObjectRefGenerator(Generic[T_co]):
         raise NotImplementedError
 
     def completed(self) -> ObjectRef[None]:
-        """A ref that resolves, or fails, when the generator's task has ended."""
+        """A ref that resolves when the generator's task has ended.
+
+        It fails if the task was lost or cancelled, and on the embedded engine also if it raised.
+        """
         raise NotImplementedError
 
     def next_ready(self) -> bool:

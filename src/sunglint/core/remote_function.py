@@ -51,7 +51,7 @@ class RemoteFunction(Generic[R]):
         )
         self._prepared: tuple[Engine, Submit] | None = None
 
-    def remote(self, *args: Any, **kwargs: Any) -> ObjectRef[R]:
+    def remote(self, /, *args: Any, **kwargs: Any) -> ObjectRef[R]:
         """Start a task, and return a ref to its result at once."""
         if kwargs or len(args) not in self._signature.counts:
             self._signature.check(args, kwargs)

@@ -1,0 +1,55 @@
+"""Turns the description of a node into its resources, filling in what it leaves out."""
+
+from __future__ import annotations
+
+import re
+
+from sunglint.core import labels
+from sunglint.core.specs import NodeSpec
+from sunglint.engines.embedded.node import machine
+from sunglint.engines.embedded.scheduler.signals import NodeAdded
+
+_STORE_SHARE = 0.3
+
+
+class Inventory:
+    def __init__(self, head: NodeSpec) -> None:
+        self._memory = machine.memory()
+        self.store_budget = head.object_store_memory or int(self._memory * _STORE_SHARE)
+        self._models = machine.gpu_models() if head.num_gpus != 0 else []
+        self._visible = machine.visible_gpus()
+        self._gpus_given = 0
+        self._has_head = False
+
+    def describe(self, node_id: int, spec: NodeSpec) -> NodeAdded:
+        gpu_ids = self._take_gpus(spec.num_gpus)
+        spare_memory = max(self._memory - self.store_budget, 0)
+        resources = {
+            "CPU": machine.cpus() if spec.num_cpus is None else spec.num_cpus,
+            "GPU": len(gpu_ids),
+            "memory": spare_memory if spec.memory is None else spec.memory,
+            "node:127.0.0.1": 1,
+            "node:__internal_head__": 0 if self._has_head else 1,
+        }
+        self._has_head = True
+        detected = {}
+        if gpu_ids and self._models and (kind := re.search(r"\w+\s+([A-Z0-9]+)", self._models[0])):
+            detected[labels.ACCELERATOR_TYPE] = kind[1]
+        return NodeAdded(node_id, resources | spec.resources, gpu_ids, detected | spec.labels)
+
+    def _take_gpus(self, count: int | None) -> tuple[str, ...]:
+        """Nodes get different GPUs while there are any. Declared ones are numbered onwards."""
+        real = [str(index) for index in range(len(self._models))]
+        if self._visible is not None:
+            real = self._visible[: len(real)] if real else self._visible
+        if count is None:
+            count = len(real) if self._models and not self._has_head else 0
+        if self._visible and count > len(self._visible):
+            raise ValueError(
+                f"num_gpus is {count}, but CUDA_VISIBLE_DEVICES names {len(self._visible)}."
+            )
+        numbers = range(self._gpus_given, self._gpus_given + count)
+        self._gpus_given += count
+        if count <= len(real):
+            return tuple(real[number % len(real)] for number in numbers)
+        return tuple(map(str, numbers))

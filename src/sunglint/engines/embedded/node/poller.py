@@ -1,0 +1,144 @@
+"""Waits on descriptors, and buffers what a socket will not take yet."""
+
+from __future__ import annotations
+
+import select
+import socket
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from msgspec import Struct
+
+from sunglint.engines.embedded import wire
+
+M = TypeVar("M")
+
+_READ = select.POLLIN
+_WRITE = select.POLLOUT
+_READ_SIZE = 65536
+_READS_PER_TURN = 16
+_MESSAGES_PER_FRAME = 512
+
+
+class Poller:
+    """`selectors` would do, but costs several microseconds more on every message."""
+
+    def __init__(self) -> None:
+        self._is_epoll = hasattr(select, "epoll")
+        self._poll = select.epoll() if hasattr(select, "epoll") else select.poll()
+        self._readers: dict[int, Callable[[], None]] = {}
+        self._writers: dict[int, Callable[[], None]] = {}
+        self._urgent: set[int] = set()
+
+    def add(self, descriptor: int, on_readable: Callable[[], None], urgent: bool = False) -> None:
+        """An `urgent` descriptor is served before the others that are ready with it."""
+        self._readers[descriptor] = on_readable
+        self._poll.register(descriptor, _READ)
+        if urgent:
+            self._urgent.add(descriptor)
+
+    def remove(self, descriptor: int) -> None:
+        if self._readers.pop(descriptor, None):
+            self._writers.pop(descriptor, None)
+            self._urgent.discard(descriptor)
+            self._poll.unregister(descriptor)
+
+    def when_writable(self, descriptor: int, callback: Callable[[], None] | None) -> None:
+        if descriptor in self._readers and (descriptor in self._writers) != bool(callback):
+            self._poll.modify(descriptor, _READ | _WRITE if callback else _READ)
+            if callback:
+                self._writers[descriptor] = callback
+            else:
+                del self._writers[descriptor]
+
+    def wait(self, seconds: float | None) -> list[tuple[int, int]]:
+        if self._is_epoll:
+            return self._poll.poll(seconds, 256)  # type: ignore[call-arg]
+        return self._poll.poll(None if seconds is None else seconds * 1000)
+
+    def serve(self, ready: list[tuple[int, int]]) -> None:
+        if len(ready) > 1:
+            ready.sort(key=lambda each: each[0] not in self._urgent)
+        for descriptor, flags in ready:
+            if flags & _WRITE and (callback := self._writers.get(descriptor)):
+                callback()
+            if flags != _WRITE and (callback := self._readers.get(descriptor)):
+                callback()
+
+
+class Peer(Generic[M]):
+    """A socket that carries frames and never blocks."""
+
+    def __init__(self, channel: socket.socket, framing: wire.Framing[M], poller: Poller) -> None:
+        self.channel = channel
+        self.descriptor = channel.fileno()
+        self.at_end = False
+        self.backlog = 0
+        self._framing = framing
+        self._poller = poller
+        self._unread: list[bytes] = []
+        self._unsent: deque[bytes | memoryview] = deque()
+
+    def receive(self) -> list[M]:
+        unread = self._unread
+        for _ in range(_READS_PER_TURN):
+            try:
+                chunk = self.channel.recv(_READ_SIZE, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                break
+            except OSError:
+                chunk = b""
+            if not chunk:
+                self.at_end = True
+                self._poller.remove(self.descriptor)
+                break
+            unread.append(chunk)
+            if len(chunk) < _READ_SIZE:
+                break
+        if not unread:
+            return []
+        messages, self._unread = self._framing.split(unread)
+        return messages
+
+    def send(self, messages: list[Struct]) -> None:
+        was_waiting = bool(self._unsent)
+        for first in range(0, len(messages), _MESSAGES_PER_FRAME):
+            data = wire.frame(messages[first : first + _MESSAGES_PER_FRAME])
+            self._unsent.append(data)
+            self.backlog += len(data)
+        if not was_waiting:
+            self._write()
+            if self._unsent:
+                self._poller.when_writable(self.descriptor, self._resume)
+
+    def finish(self, seconds: float) -> None:
+        """Wait a while for the rest to be taken."""
+        self.channel.settimeout(seconds)
+        self._write()
+
+    def close(self) -> None:
+        self._poller.remove(self.descriptor)
+        self.channel.close()
+
+    def _resume(self) -> None:
+        self._write()
+        if not self._unsent:
+            self._poller.when_writable(self.descriptor, None)
+
+    def _write(self) -> None:
+        unsent = self._unsent
+        while unsent:
+            data = unsent[0]
+            try:
+                sent = self.channel.send(data)
+            except BlockingIOError:
+                return
+            except OSError:  # The reading side will see the end.
+                sent = len(data)
+                self.channel.setblocking(False)
+            self.backlog -= sent
+            if sent == len(data):
+                unsent.popleft()
+            else:
+                unsent[0] = memoryview(data)[sent:]

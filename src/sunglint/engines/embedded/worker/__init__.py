@@ -1,0 +1,1 @@
+"""The worker process: runs tasks one after another, or hosts one actor."""
