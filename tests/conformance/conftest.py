@@ -10,6 +10,7 @@ import time
 import pytest
 
 import sunglint as ray
+from sunglint.core import session
 from sunglint.util import placement_group, remove_placement_group
 
 
@@ -43,6 +44,12 @@ def signals(tmp_path):
     signals = Signals()
     yield signals
     signals.send("test-ended")
+
+
+@pytest.fixture
+def capabilities(shared_session):
+    """The only way in which a test may differ between engines."""
+    return session.engine().capabilities
 
 
 @pytest.fixture

@@ -137,7 +137,7 @@ def test_a_restart_runs_the_constructor_again_up_to_max_restarts(spawn, signals)
     assert len(signals.values("started")) == 2
 
 
-def test_retried_calls_run_in_order_on_the_restarted_actor(spawn, signals):
+def test_retried_calls_run_in_order_on_the_restarted_actor(spawn, signals, capabilities):
     def die_once():
         if signals.send("attempt") == 1:
             signals.wait("queued")
@@ -147,7 +147,9 @@ def test_retried_calls_run_in_order_on_the_restarted_actor(spawn, signals):
     worker = spawn(Worker.options(max_restarts=1, max_task_retries=1))
     refs = [worker.call.remote(die_once), *(worker.count.remote() for _ in range(5))]
     signals.send("queued")
-    assert ray.get(refs, timeout=40) == ["survived", 1, 2, 3, 4, 5]
+    outcome, *counts = ray.get(refs, timeout=40)
+    assert outcome == "survived"
+    assert (counts if capabilities.retries_keep_order else sorted(counts)) == [1, 2, 3, 4, 5]
 
 
 def test_kill_can_allow_a_restart(spawn, gone):

@@ -108,7 +108,7 @@ def test_a_threaded_actor_runs_exactly_max_concurrency_calls_at_once(spawn):
     assert list(task_ids) == [ref.task_id().hex() for ref in refs]
 
 
-def test_a_concurrency_group_answers_while_the_main_thread_is_busy(spawn, signals):
+def test_a_concurrency_group_answers_while_the_main_thread_is_busy(spawn, signals, capabilities):
     @ray.remote(concurrency_groups={"control": 1})
     class Trainer:
         def train(self):
@@ -128,7 +128,7 @@ def test_a_concurrency_group_answers_while_the_main_thread_is_busy(spawn, signal
     signals.wait("training")
     assert ray.get(trainer.health.remote(), timeout=30) == "ok"
     trainer.stop.options(concurrency_group="control").remote()
-    assert ray.get(training, timeout=30) is True
+    assert ray.get(training, timeout=30) == capabilities.groups_leave_main_thread
     with pytest.raises(ValueError, match="contrl"):
         trainer.stop.options(concurrency_group="contrl")
 

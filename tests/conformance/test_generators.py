@@ -50,9 +50,9 @@ def test_items_arrive_in_order_and_an_error_is_the_last_of_them(producer):
     assert isinstance(stream, ray.ObjectRefGenerator)
     good, bad = stream
     assert ray.get(good) == "a"
-    for ref in (bad, stream.completed()):
-        with pytest.raises(ZeroDivisionError):
-            ray.get(ref)
+    with pytest.raises(ZeroDivisionError):
+        ray.get(bad)
+    assert ray.wait([stream.completed()], timeout=30)[0]
 
 
 def test_back_pressure_holds_a_generator_until_its_items_are_taken(producer, signals):

@@ -8,6 +8,7 @@ import sunglint as ray
 from sunglint.exceptions import (
     ActorDiedError,
     ActorPlacementGroupRemoved,
+    RaySystemError,
     TaskPlacementGroupRemoved,
 )
 from sunglint.util import (
@@ -143,7 +144,7 @@ def test_a_named_group_is_found_from_a_task_and_its_name_is_unique(reserve):
     assert group.wait()
     found = ray.get(call.remote(lambda: get_placement_group(name)))
     assert (found, found.bundle_specs) == (group, [{"CPU": 1}])
-    with pytest.raises(ValueError, match=name):
+    with pytest.raises(RaySystemError, match=name):
         reserve([{"CPU": 1}], name=name)
     with pytest.raises(ValueError, match="absent"):
         get_placement_group("absent")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from sunglint.core import objects
 from sunglint.core.actor_handle import ActorHandle
-from sunglint.core.refs import Waitable
+from sunglint.core.refs import ObjectRef, ObjectRefGenerator, Waitable
 from sunglint.exceptions import ActorDiedError, RayActorError, RayTaskError
 
 __all__ = ["ActorPool"]
@@ -92,7 +92,7 @@ class ActorPool:
             # The actor stays idle until `fn` has succeeded.
             returned = fn(self._idle[-1], value)
             ref = returned[0] if isinstance(returned, list) and returned else returned
-            if not isinstance(ref, Waitable):
+            if not isinstance(ref, ObjectRef | ObjectRefGenerator):
                 raise TypeError(
                     f"An ActorPool's fn must return a ref, not {returned!r}. "
                     "Write it as `lambda actor, value: actor.method.remote(value)`."
