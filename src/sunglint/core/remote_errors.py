@@ -18,8 +18,6 @@ from contextvars import ContextVar
 from types import MemberDescriptorType, TracebackType
 from typing import Any
 
-import cloudpickle
-
 from sunglint.exceptions import RayError, RayTaskError, UnserializableException
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))

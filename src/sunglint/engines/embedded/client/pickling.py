@@ -7,13 +7,13 @@ import pickle
 import sys
 from typing import Any
 
-import cloudpickle
+from sunglint.core import pickling
 
 INLINE_LIMIT = 100 * 1024
 """Larger values go to the object store; smaller ones travel inside messages."""
 
 
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(pickling.Pickler):
     def __init__(self) -> None:
         self.file = io.BytesIO()
         self.buffers: list[pickle.PickleBuffer] = []
