@@ -30,7 +30,7 @@ def test_functions_run_in_workers_and_rows_keep_their_order():
 def test_a_function_may_take_and_give_any_format_and_may_yield():
     def with_pandas(frame):
         assert isinstance(frame["id"].dtype, pd.ArrowDtype)
-        return frame[frame["id"] % 2 == 0]
+        return frame[frame["id"].isin([0, 2, 4])]
 
     def with_arrow(table):
         yield table

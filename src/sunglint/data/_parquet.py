@@ -42,7 +42,12 @@ class ParquetFormat:
             nbytes += max(group.total_byte_size, 4 * group.num_rows * group.num_columns)
             rows = (rows or 0) + group.num_rows
             fragments[-1] = Fragment(file.path, nbytes, rows, range(part.start, index + 1))
-        return Inspection(pa.schema(map(schema.field, self._names(schema))), fragments)
+        wanted = self._names(schema)
+        fields = [schema.field(name) for name in wanted]
+        if self.columns is not None:
+            # The others' types cannot clash, but their names are there to suggest.
+            fields += [pa.field(name, pa.null()) for name in schema.names if name not in wanted]
+        return Inspection(pa.schema(fields), fragments)
 
     def select(self, schema: pa.Schema) -> pa.Schema:
         if self.columns is None:
