@@ -1,6 +1,8 @@
 """Whole runs, with real workers, on each engine."""
 
+import collections
 import contextlib
+import logging
 import math
 import os
 import signal
@@ -8,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +23,7 @@ from sunglint import train
 from sunglint.exceptions import RayActorError
 from sunglint.train import Checkpoint, ControllerError, Result, WorkerGroupError
 from sunglint.train.backend import Backend, BackendConfig
+from sunglint.util.state import list_events
 
 pytestmark = pytest.mark.usefixtures("shared_session")
 
@@ -61,7 +65,6 @@ class Listener(train.UserCallback):
 
 def test_reports_gather_every_ranks_metrics_and_merge_their_files(fit, tmp_path):
     def loop(config):
-        assert threading.current_thread() is threading.main_thread()
         report_files({"rank": rank()}, {f"part{rank()}": config["text"]}, checkpoint_dir_name="c")
         train.report({"seen": sorted(read(train.get_checkpoint()))})
         return f"from {rank()}"
@@ -115,6 +118,58 @@ def test_a_run_that_failed_resumes_from_its_folder(fit, tmp_path):
     assert [metrics["step"] for _, metrics in result.best_checkpoints] == [0, 1, 2]
     ends = [(entry.attempt, entry.state) for entry in result.timeline[4::5]]
     assert ends == [(1, "ERRORED"), (2, "FINISHED")]
+
+
+def test_a_run_tells_the_history_its_states_attempts_and_reports(fit):
+    class Namer(train.UserCallback):
+        def after_report(self, run_context, metrics, checkpoint):
+            self.run_id = run_context.run_id
+
+    namer = Namer()
+    result = fit(lambda: train.report({"loss": np.float32(0.5)}), run={"callbacks": [namer]})
+    events = list_events(filters=[("subject", "=", namer.run_id)], limit=None)
+    fields = collections.defaultdict(list)
+    for event in sorted(events, key=lambda event: event.sequence):
+        fields[event.kind].append(event.fields)
+    assert [each["state"] for each in fields["train.state"]] == states(result)
+    assert [each["path"] for each in fields["train.run"]] == [result.path]
+    assert [len(each["workers"]) for each in fields["train.attempt"]] == [2]
+    assert fields["train.report"] == [{"attempt": 1, "metrics": {"loss": 0.5}, "checkpoint": None}]
+
+
+@pytest.mark.parametrize("engine", ["embedded"], indirect=True)
+def test_the_loop_can_set_a_signal_handler(fit):
+    def loop():
+        received = []
+        signal.signal(signal.SIGUSR1, lambda number, frame: received.append(number))
+        signal.raise_signal(signal.SIGUSR1)
+        return received
+
+    assert fit(loop).return_value == [signal.SIGUSR1]
+
+
+def test_a_slow_rank_is_waited_for_and_shown_with_its_stack(fit, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("sunglint.train._supervisor._FIRST_LOOK_S", 0.05)
+    monkeypatch.setattr("sunglint.train._supervisor.FIRST_WARNING_S", 0.1)
+    noticed = tmp_path / "noticed"
+
+    def dawdle():
+        while not noticed.exists():
+            time.sleep(0.01)
+
+    def loop():
+        if rank() == 1:
+            dawdle()
+        train.report({"done": True})
+
+    def notice(record):
+        if "in dawdle" in record.getMessage():
+            noticed.touch()
+        return True
+
+    monkeypatch.setattr(logging.getLogger("sunglint.train"), "filters", [notice])
+    assert fit(loop).metrics == {"done": True}
+    assert "for rank 1.\nRank 1 is at:" in caplog.text
 
 
 def test_ranks_that_report_unequally_are_an_error(fit):

@@ -105,7 +105,9 @@ class Controller:
     def _check_storage(self) -> None:
         distinct = {tuple(each.items()): each for each in self._scaling.shape().selectors}
         for selector in distinct.values():
-            require_shared_folder(self._folder.path, "storage_path", label_selector=selector)
+            require_shared_folder(
+                self._folder.path, "storage_path", label_selector=selector, takes_uris=False
+            )
 
     def _start_workers(self, shape: GroupShape) -> None:
         config = self._run.run_config

@@ -1,4 +1,4 @@
-"""The actor that runs one rank. The training loop has its main thread."""
+"""The actor that runs one rank. The controller talks to it beside the training loop."""
 
 from __future__ import annotations
 
@@ -49,6 +49,7 @@ def count_collectives_with(counter: Callable[[], int | None]) -> None:
 
 class TrainWorker:
     _run: WorkerRun
+    _loop_thread = 0
 
     def locate(self) -> Location:
         identity = session.engine().identity()
@@ -74,6 +75,7 @@ class TrainWorker:
         return function(*args, **kwargs)
 
     def train(self, loop: TrainingLoop) -> Any:
+        self._loop_thread = threading.get_ident()
         try:
             with loop.context():
                 value = loop.function(*loop.arguments)
@@ -101,8 +103,8 @@ class TrainWorker:
 
     @method(concurrency_group=CONTROL, enable_task_events=False)
     def activity(self) -> Activity:
-        frame = sys._current_frames()[threading.main_thread().ident or 0]
-        frames = traceback.extract_stack(frame)
+        frame = sys._current_frames().get(self._loop_thread)
+        frames = [] if frame is None else list(traceback.extract_stack(frame))
         start = max((i + 1 for i, f in enumerate(frames) if f.filename == __file__), default=0)
         stack = "".join(traceback.format_list(frames[start:]))
         return Activity(stack, _count_collectives() if _count_collectives else None)

@@ -64,7 +64,7 @@ class WorkerGroup:
             raise ValueError(f"There is no rank {rank} in a group of {len(self)}.")
         call = self.workers[rank].execute
         if self.loops and not objects.wait([self.loops[rank]], timeout=0)[0]:
-            call = call.options(concurrency_group=CONTROL)  # The loop still has the main thread.
+            call = call.options(concurrency_group=CONTROL)  # The loop still occupies the default.
         ref: ObjectRef[Any] = call.remote(fn, *args, **kwargs)
         return ref
 
