@@ -9,6 +9,7 @@ from typing import Any, TypeVar, overload
 
 from sunglint.core import session
 from sunglint.core.refs import ObjectRef, ObjectRefGenerator, Waitable
+from sunglint.exceptions import RayError
 
 T = TypeVar("T")
 W = TypeVar("W", bound=Waitable)
@@ -36,16 +37,20 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
         timeout = _seconds(timeout)
         if timeout is not None and timeout < 0:
             timeout = None
-    if isinstance(object_refs, ObjectRef):
-        return session.engine().get((object_refs,), timeout)[0]
+    try:
+        if isinstance(object_refs, ObjectRef):
+            return session.engine().get((object_refs,), timeout)[0]
+        if isinstance(object_refs, list):
+            _check_items("get", object_refs, ObjectRef)
+            return session.engine().get(object_refs, timeout)
+    except RayError as error:
+        # The engine's own frames would only push the user's off the screen.
+        BaseException.with_traceback(error, None)
+        raise
     if isinstance(object_refs, ObjectRefGenerator):
         return object_refs
-    if not isinstance(object_refs, list):
-        raise ValueError(
-            f"get() takes an ObjectRef or a list of them, not {type(object_refs).__name__}."
-        )
-    _check_items("get", object_refs, ObjectRef)
-    return session.engine().get(object_refs, timeout)
+    kind = type(object_refs).__name__
+    raise ValueError(f"get() takes an ObjectRef or a list of them, not {kind}.")
 
 
 class _CheckedRefs(list[Any]):

@@ -16,7 +16,6 @@ import socket
 import sys
 import threading
 import time
-from typing import NoReturn
 
 from msgspec import Struct, msgpack
 
@@ -95,17 +94,18 @@ class _Server:
         for number in (signal.SIGCHLD, signal.SIGTERM):
             signal.signal(number, lambda number, frame: None)
 
-    def serve(self) -> Child:
+    def serve(self) -> Child | None:
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
-                ready, _, _ = select.select([self._signals, self._channel], [], [])
+                ready, _, _ = select.select([self._signals, self._channel.fileno()], [], [])
                 if self._signals in ready:
                     if signal.SIGTERM in os.read(self._signals, 4096):
                         break
                     self._report(self._reap())
-                if self._channel in ready and (child := self._start_one()):
+                if self._channel.fileno() in ready and (child := self._start_one()):
                     return child
         self._end()
+        return None
 
     def _start_one(self) -> Child | None:
         header, descriptors, _, _ = socket.recv_fds(self._channel, 4, 4)
@@ -118,7 +118,7 @@ class _Server:
         start = self._decode(body)
         is_worker = isinstance(start, startup.WorkerStart)
         try:
-            if is_worker and start.needs_exec:
+            if isinstance(start, startup.WorkerStart) and start.needs_exec:
                 environment = os.environ | dict(start.setting.variables)
                 streams = {"stdout": descriptors[1], "stderr": descriptors[2]}
                 pid = startup.disown(
@@ -162,7 +162,7 @@ class _Server:
         if reports:
             self._channel.sendall(wire.frame(reports))
 
-    def _end(self) -> NoReturn:
+    def _end(self) -> None:
         for pid in self._workers:
             kill_group(pid)
         # A template must be left time to kill its own workers.
@@ -183,7 +183,6 @@ class _Server:
                 while self._channel.recv(65536):
                     pass
             remove_all(self._leftovers)
-        os._exit(0)
 
 
 def _preload(start: startup.ServerStart) -> str | None:

@@ -96,7 +96,7 @@ def disown(process: subprocess.Popen[bytes]) -> int:
 
 
 def decode(data: bytes) -> tuple[Start, list[int]]:
-    return msgpack.decode(data, type=tuple[Start, list[int]])  # type: ignore[no-any-return]
+    return msgpack.decode(data, type=tuple[Start, list[int]])
 
 
 def apply(setting: Setting) -> None:

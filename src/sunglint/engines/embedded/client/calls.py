@@ -44,9 +44,8 @@ def define(engine: EmbeddedEngine, code: Code, spec: TaskSpec) -> Ref:
         try:
             code.engine_cache = engine.put((_Imports(), code.target)), {}
         except (TypeError, AttributeError, pickle.PickleError) as error:
-            raise TypeError(
-                f"{spec.function_name} cannot be sent to a worker: {error}.{_culprit(engine, code.target)}"
-            ) from error
+            hint = _culprit(engine, code.target)
+            raise TypeError(f"{spec.name} cannot be sent to a worker: {error}.{hint}") from error
     shipped, definitions = code.engine_cache
     if (definition := definitions.get(spec)) is None:
         if len(definitions) >= _DEFINITIONS_CACHED:
@@ -114,28 +113,22 @@ def pack_arguments(
                 return data, ()
 
     positional, named = list(args), dict(kwargs)
-    slots: list[int | str] = []
+    given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+    slots = [slot for slot, value in given.items() if isinstance(value, ObjectRef)]
     dependencies = []
-    for slot, value in (*enumerate(args), *kwargs.items()):
-        if isinstance(value, ObjectRef):
-            if not isinstance(value, Ref) or value._engine is not engine:
-                raise stale_ref()
-            slots.append(slot)
-            dependencies.append(value._cell.id)
-            (positional if isinstance(slot, int) else named)[slot] = None  # type: ignore[index]
+    for slot in slots:
+        ref = given.pop(slot)
+        if not isinstance(ref, Ref) or ref._engine is not engine:
+            raise stale_ref()
+        dependencies.append(ref._cell.id)
+        (positional if isinstance(slot, int) else named)[slot] = None
     try:
         packed = engine.codec.pack((positional, named, slots), keep)
     except (RayError, MemoryError, OSError):
         raise
     except Exception as error:
-        name = next(
-            (
-                _name_argument(slot)
-                for slot, value in (*enumerate(positional), *named.items())
-                if not _pickles(engine, value)
-            ),
-            "an argument",
-        )
+        bad = (_name_argument(slot) for slot in given if not _pickles(engine, given[slot]))
+        name = next(bad, "an argument")
         raise TypeError(f"{spec.name}.remote(): {name} cannot be pickled: {error}") from error
     if isinstance(packed, wire.Packed) and packed.segment:
         keep.append(engine.put_packed(packed))

@@ -10,9 +10,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
-import cloudpickle
 from msgspec import msgpack
 
 from sunglint.core import session
@@ -70,7 +69,7 @@ class EmbeddedEngine(Endpoint):
 
     @property
     def is_current(self) -> bool:
-        return session.current is self
+        return session.current is cast(object, self)
 
     def new_ids(self, count: int) -> int:
         """The first of `count` consecutive ids. One C call, so no other thread comes between."""
@@ -247,7 +246,7 @@ class EmbeddedEngine(Endpoint):
 
     def group_ready(self, group_id: str, value: Any) -> Ref:
         ref = self.table.adopt(self.new_id(), 0)
-        self.send(wire.AwaitGroup(ref._cell.id, int(group_id, 16), cloudpickle.dumps(value)))
+        self.send(wire.AwaitGroup(ref._cell.id, int(group_id, 16), pickle.dumps(value)))
         return ref
 
     def remove_group(self, group_id: str) -> None:

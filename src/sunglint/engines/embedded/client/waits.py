@@ -12,6 +12,7 @@ from sunglint.exceptions import GetTimeoutError
 
 if TYPE_CHECKING:
     from sunglint.engines.embedded.client.engine import EmbeddedEngine
+    from sunglint.engines.embedded.client.table import Cell
 
 
 def get(engine: EmbeddedEngine, refs: Sequence[Ref], timeout: float | None) -> list[Any]:
@@ -38,7 +39,7 @@ def get(engine: EmbeddedEngine, refs: Sequence[Ref], timeout: float | None) -> l
             position += 1
         ready = position
         if position < len(cells) and errors_checked != (arrivals := table.error_arrivals):
-            failed = failed or any(isinstance(cell.value, wire.Error) for cell in cells)
+            failed = failed or any(map(_has_failed, cells))
             errors_checked = arrivals
         return failed or position == len(cells)
 
@@ -47,11 +48,10 @@ def get(engine: EmbeddedEngine, refs: Sequence[Ref], timeout: float | None) -> l
         raise GetTimeoutError(
             f"get() timed out after {timeout:g} s, with {missing} of {len(refs)} values not ready."
         )
-    if table.error_arrivals:
-        if broken := [ref for ref in refs if isinstance(ref._cell.value, wire.Error)]:
-            # The caller has learnt that this batch failed; the other errors are no news.
-            table.errors_seen.extend(ref._cell.id for ref in broken)
-            engine.load(broken[0])
+    if table.error_arrivals and (broken := [r for r in refs if _has_failed(r._cell)]):
+        # The caller has learnt that this batch failed; the other errors are no news.
+        table.errors_seen.extend(ref._cell.id for ref in broken)
+        engine.load(broken[0])
     return list(map(engine.load, refs))
 
 
@@ -81,6 +81,10 @@ def wait(engine: EmbeddedEngine, refs: list[Any], count: int, timeout: float | N
 
     engine.block_until(enough_ready, timeout)
     return first_ready()
+
+
+def _has_failed(cell: Cell) -> bool:
+    return isinstance(cell.value, wire.Error)
 
 
 def _fetch(engine: EmbeddedEngine, refs: Sequence[Any], timeout: float | None) -> None:

@@ -202,7 +202,7 @@ class Shell:
             if len(messages) > 1:  # The later ones, and their output, may be newer than the poll.
                 for output in link.outputs:
                     output.read()
-            feed(worker_id, messages)  # type: ignore[arg-type]
+            feed(worker_id, messages)
             if peer.at_end:
                 self._state.after(_SILENT_WORKER_S, lambda state: self._spawner.kill(worker_id))
 
@@ -219,7 +219,7 @@ class Shell:
         for output in link.outputs:
             output.read()
         while messages := link.peer.receive():
-            self._scheduler.feed(worker_id, messages)  # type: ignore[arg-type]
+            self._scheduler.feed(worker_id, messages)
         unstarted = link.recall()
         link.close()
         self._scheduler.feed(worker_id, [signals.Exited(how, unstarted, out_of_memory)])

@@ -163,7 +163,7 @@ def on_unreferenced(state: State, actor: Actor) -> None:
 
 
 def on_exiting(state: State, client: Client, message: wire.Exiting) -> None:
-    actor = client.worker and client.worker.actor
+    actor = client.worker.actor if client.worker else None
     if actor is not None and actor.state != DEAD:
         bury(state, actor, died(actor, "it called exit_actor()"), gently=True)
 

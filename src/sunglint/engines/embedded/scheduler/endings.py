@@ -98,17 +98,16 @@ def on_left(state: State, client: Client, event: signals.Left) -> None:
 def end_scope(state: State, scope: Job | Actor | None, cause: str) -> None:
     """End all that belongs to a job or a detached actor; with None, everything."""
     why = wire.Failure("JobEnded", f"The task did not finish: {cause}.")
-    doomed = [
-        actor
+    doomed = {
+        actor: None
         for actor in state.actors.values()
         if scope is None or (actor.constructor.scope is scope and not actor.spec.detached)
-    ]
+    }
     for task in list(state.tasks.values()):
         if task.actor is None and scope in (None, task.scope):
             tasks.cancel(state, task, why, force=True)
-        elif task.actor is not None and scope in (None, task.actor.constructor.scope):
-            if scope is None or not task.actor.spec.detached:
-                task.cancelled = why
+        elif task.actor in doomed:
+            task.cancelled = why  # So that the history tells this from an actor's own death.
     for actor in doomed:
         actors.bury(state, actor, actors.died(actor, cause))
     for group in list(state.groups.values()):

@@ -160,7 +160,7 @@ def _describe(group: Group) -> GroupInfo:
 
 def _named(state: State, namespace: str, name: str) -> Group | None:
     for group in state.groups.values():
-        if name and (group.namespace, group.spec.name) == (namespace, name):
-            if group.state != REMOVED:
-                return group
+        is_live = group.state != REMOVED
+        if name and is_live and (group.namespace, group.spec.name) == (namespace, name):
+            return group
     return None

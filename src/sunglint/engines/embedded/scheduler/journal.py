@@ -68,8 +68,8 @@ def attempt(
         definition.id,
         shown,
         task.parent_id or None,
-        task.actor and task.actor.id,
-        task.worker and task.worker.id,
+        task.actor.id if task.actor else None,
+        task.worker.id if task.worker else None,
         task.submitted_at,
         task.ready_at,
         task.sent_at,
@@ -158,8 +158,8 @@ def actor(state: State, record: Actor) -> None:
             record.namespace,
             record.spec.detached,
             record.restarts,
-            record.worker and record.worker.id,
-            record.death and error_text(record.death),
+            record.worker.id if record.worker else None,
+            error_text(record.death) if record.death else None,
         )
     )
 
@@ -228,7 +228,7 @@ def group(state: State, record: Group, reason: str | None = None) -> None:
             spec.detached,
             [dict(bundle) for bundle in spec.bundles],
             [selector.to_dict() for selector in spec.selectors],
-            [pool and pool.node_id for pool in record.pools],
+            [pool.node_id if pool else None for pool in record.pools],
             reason,
         )
     )

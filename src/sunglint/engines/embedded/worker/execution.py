@@ -109,7 +109,7 @@ class Executor:
             for item in items:
                 self.emit(call, index, item)
                 del item
-                index += 1
+                index += 1  # noqa: SIM113 - `enumerate` would keep the item alive.
                 if not self.has_room(call, index):
                     self.engine.block_until(lambda count=index: self.has_room(call, count), None)  # type: ignore[misc]
                 if call.cancelled:
