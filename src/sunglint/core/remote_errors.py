@@ -18,6 +18,7 @@ from contextvars import ContextVar
 from types import MemberDescriptorType, TracebackType
 from typing import Any
 
+from sunglint.core import pickling
 from sunglint.exceptions import RayError, RayTaskError, UnserializableException
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
@@ -92,7 +93,7 @@ def as_instance_of_cause(error: RayTaskError) -> BaseException:
     return dual
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(pickling.Pickler):
     """Sends the exceptions inside a value, such as a group's members, in this module's way."""
 
     exempt: object = None
