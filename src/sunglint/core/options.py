@@ -8,10 +8,9 @@ from collections.abc import Callable, Mapping
 from enum import Flag
 from typing import Any, NamedTuple
 
-import cloudpickle
 from msgspec import structs
 
-from sunglint.core import labels
+from sunglint.core import labels, pickling
 from sunglint.core.environment import parse_environment
 from sunglint.core.labels import Selector
 from sunglint.core.resources import check_amount, check_custom, check_gpus, resource_tuple
@@ -76,7 +75,7 @@ def _retry_exceptions(value: Any, name: str) -> bytes | None:
         isinstance(kind, type) and issubclass(kind, Exception) for kind in value
     ):
         raise TypeError(f"{name} must be a bool or a list of exception classes, not {value!r}.")
-    return cloudpickle.dumps(tuple(value)) if value else None
+    return pickling.dumps(tuple(value)) if value else None
 
 
 def _fallbacks(value: Any, name: str) -> tuple[Selector, ...]:
