@@ -13,8 +13,10 @@ __all__ = ["main"]
 # is a function with Typer's annotations, or a `typer.Typer` for a command with subcommands.
 COMMANDS = {
     "run": "run_help:describe_run",
+    "migrate": "migrate:migrate",
     "start": "sessions_live:start",
     "stop": "sessions_live:stop",
+    "status": "status:status",
     "list": "history:list_rows",
     "get": "history:get",
     "summary": "history:summary",
