@@ -103,6 +103,29 @@ WORKLOADS = {
             "tasks": rate("tasks a second"),
         },
     ),
+    "history": Workload(
+        "The state API after 200,000 tasks",
+        {SUNGLINT: "history.py", "ray": "history.py"},
+        {
+            "counted": rate("tasks counted (%)"),
+            "failures_found": rate("failures found (%)"),
+            "summary_ms": cost("summary (ms)"),
+            "list_ms": cost("list of failures (ms)"),
+        },
+    ),
+    "recording": Workload(
+        "What the history of 1,000,000 tasks costs",
+        {SUNGLINT: "recording.py"},
+        {
+            "dropped": cost("rows dropped"),
+            "tasks": rate("tasks a second"),
+            "throughput_lost": cost("throughput lost to the history (%)"),
+            "bytes_a_task": cost("a task on disk (bytes)"),
+            "slowest_page_ms": cost("slowest of six pages (ms)"),
+            "p99_beside_loop_ms": cost("round trip beside a busy loop, p99 (ms)"),
+            "p99_beside_queries_ms": cost("round trip beside constant queries, p99 (ms)"),
+        },
+    ),
     "actors": Workload(
         "500 actors alive at once",
         {SUNGLINT: "actors.py"},

@@ -101,7 +101,7 @@ def test_pages_cover_each_row_once_in_order(history, order_by, expected):
 @pytest.mark.parametrize("resource", RESOURCES.values(), ids=RESOURCES)
 def test_every_column_can_filter_and_order(history, resource):
     if resource is OBJECTS:
-        history.load_objects([("01", 5, "FINISHED", None, "03", "MEMORY")])
+        history.load_objects([("01", 5, "inline", 1)])
     everything = history.count(resource, Query())
     for column in resource.columns():
         halves = [

@@ -68,7 +68,7 @@ def test_closing_stores_everything_in_one_private_file(start_writer, make, home)
 @pytest.mark.parametrize(
     ("how", "state", "error_type"),
     [
-        ("closed", "ENDED", "TASK_CANCELLED"),
+        ("closed", "ENDED", "JOB_ENDED"),
         ("engine killed", "KILLED", "NODE_DIED"),
         ("writer killed", "KILLED", "NODE_DIED"),
     ],
@@ -190,7 +190,9 @@ def test_a_short_session_that_cannot_be_stored_says_so_as_it_ends(start_writer, 
     writer = start_writer(prelude="import time; time.monotonic = lambda: 1.0")  # No timed commit.
     writer.send([make.definition(), make.attempt(1)])
     writer.feed.close(60)
-    assert "2 events were dropped" in writer.process.stderr.read()
+    [warning] = writer.feed.receive().warnings
+    assert warning.endswith("2 events were dropped.")
+    assert writer.process.stderr.read() == f"{warning}\n"
 
 
 def test_a_full_disk_is_one_warning_and_leaves_the_store_readable(start_writer, make, monkeypatch):

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sunglint.cli.errors import BAD_USAGE, CommandError
-from sunglint.cli.output import Format, printable
+from sunglint.cli.output import Format, note, printable
 from sunglint.history.query import Filter
 from sunglint.history.resources import OBJECTS, RESOURCES, Resource
 
 if TYPE_CHECKING:
+    from sunglint.engines.embedded.client.admin import Admin
     from sunglint.history.reader import History
 
 SessionOption = Annotated[
@@ -25,13 +26,14 @@ SessionOption = Annotated[
         "--session",
         "--address",
         "-s",
-        help="A session's name, or its folder. By default the live session, else the last one.",
+        help="A session's name, address or folder. By default the live session, else the last one.",
     ),
 ]
 FormatOption = Annotated[Format, typer.Option("--format", case_sensitive=False)]
 TimeoutOption = Annotated[float, typer.Option(min=0.001, help="The most seconds to take.")]
 
 _FILTER = re.compile(r"\s*(\w+)\s*(!=|<=|>=|\*=|=|<|>|[^\w\s]+)(.*)", re.DOTALL)
+_SYNC_S = 5.0
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
@@ -39,18 +41,47 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 def reading(
     session: str | None, timeout: float, resource: Resource | None = None
 ) -> Iterator[History]:
-    from sunglint.util.state._access import load_objects, open_history
-    from sunglint.util.state.exception import RayStateApiException
+    """The history of a session, brought up to date if its engine can be reached."""
+    from sunglint.history.reader import History, HistoryError
+    from sunglint.history.sessions import find_folder
+    from sunglint.util.state._access import load_objects, not_caught_up
 
     try:
-        with open_history(session, None, timeout) as history:
+        with connecting(session) as engine:
+            wait_s = min(timeout, _SYNC_S)
+            if engine is not None and not engine.sync_history(wait_s):
+                note(not_caught_up(wait_s))
+            history = History(find_folder(engine.name if engine else named(session)), timeout)
             if resource is OBJECTS:
-                load_objects(history)
+                load_objects(history, engine)
+        with history:
             yield history
-    except RayStateApiException as error:
+    except HistoryError as error:
         raise CommandError(printable(str(error))) from None
     except ValueError as error:
         raise CommandError(printable(str(error)), BAD_USAGE) from None
+
+
+@contextlib.contextmanager
+def connecting(session: str | None) -> Iterator[Admin | None]:
+    """The engine of `session`, or of the live one, if it is an embedded engine and is running."""
+    from sunglint.engines.embedded import launcher
+    from sunglint.engines.embedded.client.admin import Admin
+    from sunglint.engines.embedded.registry import SCHEME
+
+    if session is not None and session.startswith(SCHEME):
+        engine: Admin | None = Admin(launcher.join_session(session))
+    else:
+        engine = Admin.find(name=named(session))
+    try:
+        yield engine
+    finally:
+        if engine is not None:
+            engine.close()
+
+
+def named(session: str | None) -> str | None:
+    return None if session == "auto" else session
 
 
 def resource_named(text: str, among: tuple[str, ...] = tuple(RESOURCES)) -> Resource:

@@ -34,7 +34,7 @@ def end_session(db: sqlite3.Connection, *, cleanly: bool, at: float | None = Non
         values = {
             "at": at or updated_at,
             "state": "ENDED" if cleanly else "KILLED",
-            "error_type": "TASK_CANCELLED" if cleanly else "NODE_DIED",
+            "error_type": "JOB_ENDED" if cleanly else "NODE_DIED",
             "why": "The session was shut down." if cleanly else "The session was killed.",
         }
         for statement in _CLOSE_ALL:

@@ -18,6 +18,8 @@ _FAILURES = {
     "ACTOR_CREATION_FAILED": "its actor could not be created",
     "OWNER_DIED": "the process that submitted it ended",
     "TASK_CANCELLED": "it was cancelled",
+    "JOB_ENDED": "its program ended first",
+    "ACTOR_PLACEMENT_GROUP_REMOVED": "its actor's placement group was removed",
     "OUT_OF_MEMORY": "its node ran out of memory",
     "NODE_DIED": "its node was lost",
     "TASK_UNSCHEDULABLE_ERROR": "no node could run it",

@@ -134,7 +134,7 @@ class Feed:
         """Hand over the rest, and wait for the reader to end. Return whether it did.
 
         The wait ends after `timeout` seconds without progress. A reader that is still alive then
-        goes on to store what has reached it.
+        goes on to store what has reached it. One more `receive` gives its last warning, if any.
         """
         finished = False
         with contextlib.suppress(OSError):
@@ -142,11 +142,11 @@ class Feed:
             if not self.pump() and not self._gone:
                 self._channel.sendall(wire.frame(wire.End()))
                 self._channel.shutdown(socket.SHUT_WR)
-                while self._channel.recv(65536):
-                    pass
+                while data := self._channel.recv(65536):
+                    self._replies += data
                 finished = True
-        self._has_warned = True
-        self._lose_reader()
+        self._gone, self._overflow = True, None
+        self._frames.clear()
         self._channel.close()
         return finished
 
@@ -165,7 +165,7 @@ class Feed:
         return True
 
     def _lose_reader(self) -> None:
-        self._gone, self._overflow, self._queued_bytes = True, None, 0
+        self._gone, self._overflow = True, None
         self._frames.clear()
         self._warn(f"The {self._reader} has stopped. The program goes on without it.")
 

@@ -105,14 +105,13 @@ class History:
         """Dropped events other than task attempts, by kind."""
         return dict(self.execute("SELECT kind, total FROM other_drops"))
 
-    def load_objects(self, objects: Iterable[tuple[str, int, str, str | None, str, str]]) -> None:
+    def load_objects(self, objects: Iterable[tuple[str, int, str, int]]) -> None:
         """Objects have no history. Put the engine's where queries can reach them."""
         self._db.execute(
-            "CREATE TEMP TABLE objects (object_id PRIMARY KEY, object_size, task_status, task_id, "
-            "node_id, location)"
+            "CREATE TEMP TABLE objects (object_id PRIMARY KEY, object_size, location, holders)"
         )
         with self.snapshot():
-            self._db.executemany("INSERT INTO temp.objects VALUES (?, ?, ?, ?, ?, ?)", objects)
+            self._db.executemany("INSERT INTO temp.objects VALUES (?, ?, ?, ?)", objects)
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> Iterator[Any]:
         self._deadline = time.monotonic() + self._timeout

@@ -355,10 +355,9 @@ OBJECTS = Resource(
     (
         _own("object_id", "id"),
         _own("object_size", "number"),
-        _own("task_status", "word"),
-        _own("task_id", "id"),
-        _own("node_id", "id"),
-        _own("location", "word"),
+        _own("location", "text"),
+        _own("holders", "number"),
+        *_absent("word", "task_status"),
         *_absent("number", "attempt_number", "pid"),
         *_absent("text", "reference_type", "call_site", "type", "ip"),
     ),

@@ -73,18 +73,10 @@ def summarize_actors(history: History) -> Row:
 
 def summarize_objects(history: History) -> Row:
     """After `History.load_objects`. Call sites are not recorded, so there is one group."""
-    objects = list(history.execute("SELECT object_size, task_status, node_id FROM temp.objects"))
-    totals = {
-        "total_objects": len(objects),
-        "total_size_mb": sum(size for size, _, _ in objects) / 2**20,
-    }
-    group = {
-        **totals,
-        "total_num_nodes": len({node for _, _, node in objects if node}),
-        "task_state_counts": dict(Counter(status for _, status, _ in objects)),
-    }
+    [(count, size)] = history.execute("SELECT count(*), total(object_size) FROM temp.objects")
+    totals = {"total_objects": count, "total_size_mb": size / 2**20}
     return {
-        "summary": {"disabled": group} if objects else {},
+        "summary": {"disabled": totals} if count else {},
         **totals,
         "callsite_enabled": False,
         "summary_by": "callsite",
@@ -108,3 +100,20 @@ def attempt_counters(history: History) -> list[Row]:
         }
         for (kind, state), total in sorted(received.items())
     ]
+
+
+def pending_work(history: History) -> list[Row]:
+    """What waits for a place to run, grouped by name and reason."""
+    rows = history.execute(f"""
+        SELECT CASE type WHEN 'ACTOR_CREATION_TASK' THEN 'actor' ELSE 'task' END, {_NAME},
+            sum(total), reason
+        FROM (
+            SELECT definition_id, count(*) AS total FROM attempts
+            WHERE {OPEN} AND state = 'PENDING_NODE_ASSIGNMENT' GROUP BY 1
+        ) LEFT JOIN definitions USING (definition_id)
+        LEFT JOIN pending_reasons USING (definition_id) GROUP BY 1, 2, 4
+        UNION ALL
+        SELECT 'placement group', name, count(*), pending_reason FROM placement_groups
+        WHERE state IN ('PENDING', 'RESCHEDULING') GROUP BY 2, 4
+    """)
+    return [dict(zip(("kind", "name", "count", "reason"), row, strict=True)) for row in rows]

@@ -56,8 +56,12 @@ def run(channel: socket.socket, session_name: str, engine: str) -> None:
                 unsent += wire.frame(wire.Reply(tokens, recorder.stored, recorder.dropped, warning))
                 tokens, commit_at = [], recorder.retry_at
             _write(channel, unsent)
-        if warning := recorder.close():
-            # Nobody is left to pass it on.
+        warning = recorder.close()
+        _write(
+            channel, unsent + wire.frame(wire.Reply([], recorder.stored, recorder.dropped, warning))
+        )
+        if warning:
+            # There may be no engine left to pass it on.
             with contextlib.suppress(OSError):
                 print(warning, file=sys.stderr, flush=True)
 
@@ -89,7 +93,7 @@ def _become_background_process() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE):
         signal.signal(number, signal.SIG_IGN)
     with contextlib.suppress(OSError):
-        os.nice(_NICENESS)
+        os.nice(max(0, _NICENESS - os.nice(0)))
     # After a fork, collecting the parent's objects would copy their pages.
     gc.freeze()
     gc.set_threshold(100_000)

@@ -13,7 +13,7 @@ from sunglint.history import logs, sessions, summaries
 from sunglint.history.query import Filter, Query
 from sunglint.history.reader import History, Row
 from sunglint.history.resources import OBJECTS
-from sunglint.util.state._access import load_objects, open_history
+from sunglint.util.state._access import open_history
 from sunglint.util.state.common import ObjectState, Record, Records, TaskState
 from sunglint.util.state.exception import RayStateApiException
 
@@ -61,9 +61,7 @@ class Lister(Generic[Record]):
             offset=offset,
             detail=detail,
         )
-        with open_history(address, session, timeout) as history:
-            if resource is OBJECTS:
-                load_objects(history)
+        with open_history(address, session, timeout, with_objects=resource is OBJECTS) as history:
             page = history.page(resource, question)
         if page.dropped:
             problem = f"{page.dropped:,} {resource.name} that might match are no longer kept."
@@ -114,9 +112,8 @@ class Summarizer:
         session: str | None = None,
     ) -> dict[str, Any]:
         """Return counts by name and state. They are exact even where rows have been dropped."""
-        with open_history(address, session, timeout) as history:
-            if self._summarize is summaries.summarize_objects:
-                load_objects(history)
+        with_objects = self._summarize is summaries.summarize_objects
+        with open_history(address, session, timeout, with_objects=with_objects) as history:
             return {"cluster": self._summarize(history)}
 
 
@@ -223,9 +220,9 @@ def get_log(
 def _find(
     record: type[Record], identifier: str, address: str | None, session: str | None, timeout: float
 ) -> list[Record]:
-    with open_history(address, session, timeout) as history:
-        if record._resource is OBJECTS:
-            load_objects(history)
+    with open_history(
+        address, session, timeout, with_objects=record._resource is OBJECTS
+    ) as history:
         return [record(**row) for row in history.find(record._resource, identifier)]
 
 

@@ -1,0 +1,108 @@
+"""The instruments, and their way to a real session's endpoint."""
+
+import math
+import pickle
+import urllib.request
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import sunglint
+from sunglint.util.metrics import Counter, Gauge, Histogram
+
+
+def tagged():
+    return Counter("rows", tag_keys=("table",))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "message"),
+    [
+        (lambda: Counter(""), ValueError, "needs a name"),
+        (lambda: Counter("rows", tag_keys=["table"]), TypeError, "tuple of strings"),
+        (lambda: Counter("rows", tag_keys=(1,)), TypeError, "tuple of strings"),
+        (lambda: tagged().inc(), ValueError, "needs a value for: table"),
+        (lambda: tagged().inc(1, {"table": 1}), TypeError, "must be strings"),
+        (lambda: tagged().set_default_tags({"other": "a"}), ValueError, "not among the tag_keys"),
+        (lambda: tagged().set_default_tags({"table": 1}), TypeError, "must be strings"),
+        (lambda: Counter("rows").inc(0), ValueError, "above 0"),
+        (lambda: Counter("rows").inc(math.nan), ValueError, "above 0"),
+        (lambda: Counter("rows").inc("1"), TypeError, "int or a float"),
+        (lambda: Gauge("depth").set("1"), TypeError, "int or a float"),
+        (lambda: Histogram("wait"), ValueError, "needs boundaries"),
+        (lambda: Histogram("wait", boundaries=[0, 1]), ValueError, "above 0"),
+        (lambda: Histogram("wait", "", [1], ("le",)), ValueError, "names the buckets"),
+        (lambda: Histogram("wait", "", [1]).observe(math.nan), ValueError, "NaN"),
+        (lambda: sunglint.init(metrics_export_port="80"), ValueError, "from 0 to 65535"),
+    ],
+)
+def test_a_mistake_is_refused(mistake, error, message):
+    with pytest.raises(error, match=message):
+        mistake()
+
+
+def test_a_name_that_prometheus_cannot_take_is_a_warning():
+    with pytest.warns(UserWarning, match="will not be exported"):
+        Counter("two words").inc()
+
+
+def test_a_metric_can_be_pickled_and_starts_no_session():
+    histogram = Histogram("wait", "How long.", [2, 1], ("queue",)).set_default_tags({"queue": "a"})
+    copy = pickle.loads(pickle.dumps(histogram))
+    copy.observe(1)
+    assert copy.info == {
+        "name": "wait",
+        "description": "How long.",
+        "tag_keys": ("queue",),
+        "default_tags": {"queue": "a"},
+        "boundaries": [2, 1],
+    }
+    assert not sunglint.is_initialized()
+
+
+def test_every_process_reaches_one_endpoint(start, engine, eventually, request):
+    place = (
+        {"address": request.getfixturevalue("ray_address"), "num_cpus": None}
+        if engine == "ray"
+        else {}
+    )
+    start(engine=engine, _metrics_export_port=0, **place)
+    url = sunglint.init(ignore_reinit_error=True).metrics_url
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def total(name, **labels):
+        with opener.open(url, timeout=60) as response:
+            families = list(text_string_to_metric_families(response.read().decode()))
+        return sum(
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+    rows = tagged().set_default_tags({"table": "a"})
+
+    @sunglint.remote
+    def count():
+        rows.inc(2)
+        Histogram("wait", boundaries=[1, 2]).observe(2)
+
+    @sunglint.remote(num_cpus=1)
+    class Holder:
+        def __init__(self):
+            rows.inc(100, {"table": "b"})
+            Gauge("depth").set(7)
+
+    rows.inc()
+    holder = Holder.remote()
+    sunglint.get([count.options(name="count").remote() for _ in range(10)])
+    eventually(lambda: total("ray_rows_total", table="a") == 21)
+    eventually(lambda: total("ray_wait_bucket", le="2.0") == 10)
+    eventually(lambda: total("ray_depth") == 7)
+    eventually(lambda: total("ray_tasks", Name="count", State="FINISHED") == 10)
+    eventually(lambda: total("ray_actors", State="ALIVE") == 1)
+    eventually(lambda: total("ray_resources", Name="CPU", State="USED") == 1)
+
+    sunglint.kill(holder)
+    eventually(lambda: total("ray_depth") == 0)
+    assert total("ray_rows_total", table="b") == 100
