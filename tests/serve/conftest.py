@@ -25,9 +25,25 @@ def client(port):
         yield client
 
 
+@pytest.fixture(scope="module")
+def _module_session():
+    sunglint.shutdown()
+    yield
+    sunglint.shutdown()
+
+
 @pytest.fixture
-def web(session, port, client):
-    """Serve on the embedded engine with 2 CPUs. The value is an HTTP client for it."""
+def no_serve_yet(_module_session):
+    """An embedded session with 2 CPUs, which lasts for the file. Serve ends with the test."""
+    sunglint.init(num_cpus=2, ignore_reinit_error=True)
+    yield
+    if sunglint.is_initialized():
+        serve.shutdown()
+
+
+@pytest.fixture
+def web(no_serve_yet, port, client):
+    """Serve, listening on `port`. The value is an HTTP client for it."""
     serve.start(http_options={"port": port})
     return client
 

@@ -12,7 +12,7 @@ from sunglint.exceptions import RayTaskError
 from sunglint.serve.exceptions import RayServeException, RequestCancelledError
 
 light = serve.deployment(ray_actor_options={"num_cpus": 0})
-pytestmark = pytest.mark.usefixtures("session")
+pytestmark = pytest.mark.usefixtures("no_serve_yet")
 
 
 def run(application, **options):

@@ -154,6 +154,7 @@ def test_starlette_responses_keep_their_status_headers_and_background_work(web, 
     reply = web.get("/")
     assert (reply.status_code, reply.headers["x-mine"], reply.json()) == (201, "yes", [1])
     sunglint.get(held.until.remote(1))
+    held.open.remote()
     assert web.get("/file").content == file.read_bytes()
     assert (web.head("/file").status_code, web.head("/file").content) == (200, b"")
 
@@ -203,7 +204,7 @@ def test_clients_that_hang_up_free_their_slot(web, port, gate):
     assert web.get("/").text == "free"
 
 
-def test_a_body_over_the_limit_is_a_413_however_it_is_sent(session, port, client):
+def test_a_body_over_the_limit_is_a_413_however_it_is_sent(no_serve_yet, port, client):
     @light
     async def size(request):
         return len(await request.body())
@@ -239,7 +240,7 @@ def test_the_only_port_is_on_loopback_and_a_killed_ingress_comes_back(web, port,
     assert web.get("/").text == "hello"
 
 
-def test_a_port_in_use_is_named_and_can_be_tried_again(session, port, client):
+def test_a_port_in_use_is_named_and_can_be_tried_again(no_serve_yet, port, client):
     with (
         socket.create_server(("127.0.0.1", port)),
         pytest.raises(OSError, match=f"127.0.0.1:{port}: the port is in use"),

@@ -1,8 +1,12 @@
 """Deploying, replacing, losing and deleting replicas."""
 
 import os
+import pathlib
 import signal
 import socket
+import stat
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,8 +16,10 @@ import pytest
 import sunglint
 from sunglint import serve
 from sunglint.exceptions import ActorDiedError
+from sunglint.serve import _client
 from sunglint.serve.exceptions import DeploymentUnavailableError
 from sunglint.serve.schema import DeploymentStatusOverview
+from sunglint.util.state import list_events
 
 
 @pytest.fixture
@@ -189,6 +195,51 @@ def test_a_request_that_outlasts_the_graceful_timeout_fails(web, model, gate):
     serve.delete("default")
     with pytest.raises(ActorDiedError):
         stuck.result()
+
+
+def test_the_history_tells_an_applications_story(web, model):
+    serve.run(model.bind(), name="story")
+    serve.delete("story")
+    events = sorted(
+        list_events(filters=[("subject", "=", "serve/story")]), key=lambda e: e.sequence
+    )
+    assert [event.fields.get("status") or event.fields["state"] for event in events] == [
+        *("PENDING", "DEPLOYING", "STARTING", "STANDBY", "RUNNING", "RUNNING"),
+        *("RETIRED", "STOPPING", "DELETING", "STOPPED", "DELETED"),
+    ]
+
+
+def test_a_replicas_socket_is_private_and_goes_with_it(web, model):
+    serve.run(model.bind())
+    [replica] = sunglint.get(_client.current().controller.table.remote()).apps["default"].replicas
+    folder = pathlib.Path(replica.address.path).parent
+    assert (stat.S_IMODE(folder.stat().st_mode), replica.address.tcp) == (0o700, None)
+    serve.delete("default")
+    assert not folder.exists()
+
+
+def test_without_its_controller_serve_fails_calls_and_can_start_again(web, model, eventually):
+    handle = serve.run(model.bind())
+    pid = handle.pid.remote().result()
+    sunglint.kill(sunglint.get_actor(_client.CONTROLLER_NAME, _client.NAMESPACE))
+    eventually(lambda: is_gone(pid))
+    with pytest.raises(DeploymentUnavailableError):
+        handle.remote().result()
+    assert serve.run(model.bind("v2"), route_prefix=None).remote().result() == "v2"
+
+
+def test_an_application_outlives_the_ray_program_that_deployed_it(web, tmp_path):
+    (tmp_path / "greeting.py").write_text("import ray\ndef greet(): return ray.__name__\n")
+    (tmp_path / "deploy.py").write_text(
+        "import sys, ray, greeting\n"
+        "from ray import serve\n"
+        "ray.init(address=sys.argv[1])\n"
+        "serve.run(serve.deployment(greeting.greet).bind())\n"
+    )
+    address = sunglint.get_runtime_context().gcs_address
+    command = [sys.executable, "-m", "sunglint", "run", tmp_path / "deploy.py", address]
+    subprocess.run(command, check=True)
+    assert web.get("/").text == serve.get_app_handle("default").remote().result() == "sunglint"
 
 
 def test_a_call_that_is_waiting_when_the_session_ends_fails(web, model, gate):

@@ -104,7 +104,7 @@ def run(
 def delete(name: str, _blocking: bool = True) -> None:
     """Remove an application, if it exists. The requests that it has accepted finish first."""
     check_name(name, "name")
-    if client := _running():
+    if client := _client.connect(start=False):
         ended = client.controller.delete.remote(name)
         if _blocking:
             client.apply(get(ended))
@@ -112,7 +112,7 @@ def delete(name: str, _blocking: bool = True) -> None:
 
 def shutdown() -> None:
     """Delete every application and close the HTTP port. Accepted requests finish first."""
-    if client := _running():
+    if client := _client.connect(start=False):
         dead = client.controller.until_dead.remote()
         try:
             get(client.controller.close.remote())
@@ -126,7 +126,7 @@ def shutdown() -> None:
 
 def status() -> ServeStatus:
     """The state of the ingress, and of each application and its deployments."""
-    if client := _running():
+    if client := _client.connect(start=False):
         overview: ServeStatus = get(client.controller.status.remote())
         return overview
     return ServeStatus()
@@ -151,10 +151,6 @@ def get_deployment_handle(deployment_name: str, app_name: str | None = None) -> 
     return DeploymentHandle(Destination(app_name, deployment_name))
 
 
-def _running() -> _client.Client | None:
-    return _client.connect(start=False)
-
-
 def _start_http(options: HTTPOptions | None, *, only_if_unset: bool) -> None:
     client = _client.connect(start=True)
     assert client is not None
@@ -163,7 +159,7 @@ def _start_http(options: HTTPOptions | None, *, only_if_unset: bool) -> None:
 
 
 def _routes(name: str) -> AppRoutes:
-    client = _running()
+    client = _client.connect(start=False)
     table = None if client is None else get(client.controller.table.remote())
     apps = {} if table is None else {k: app for k, app in table.apps.items() if app.ingress}
     if name not in apps:

@@ -10,6 +10,7 @@ from typing import Any
 
 import cloudpickle
 
+from sunglint.core import ray_alias
 from sunglint.core.environment import as_dict
 from sunglint.core.options import Kind, Options
 from sunglint.core.specs import Environment
@@ -76,9 +77,10 @@ def build(
         )
 
     add(root)
-    # The controller may be another program's, and replicas would have only that one's paths.
     import_paths = tuple(os.path.abspath(path) for path in sys.path if _is_users(path))
-    return AppSpec(name, version, route_prefix, tuple(specs.values()), import_paths)
+    return AppSpec(
+        name, version, route_prefix, tuple(specs.values()), import_paths, ray_alias.is_installed()
+    )
 
 
 def _unused(name: str, taken: set[str]) -> str:

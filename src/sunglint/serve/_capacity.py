@@ -75,7 +75,7 @@ def no_room(deployment: DeploymentSpec, nodes: Sequence[NodeInfo], left: str) ->
         + (f"{need} for its replica. " if count == 1 else f"{need} for each of {count} replicas. ")
         + ("Its node has" if len(matching) == 1 else f"Its {len(matching)} nodes together have")
         + (f" {total}. " if left == total else f" {total}, and other work leaves {left}. ")
-        + 'Lower num_replicas, or ask for less, as with ray_actor_options={"num_cpus": 0}.'
+        + "Lower num_replicas, or ask for less in ray_actor_options, where num_cpus may be 0."
     )
 
 

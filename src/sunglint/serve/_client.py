@@ -72,8 +72,7 @@ class Client:
             await self._fetch(after=-1)
             settled, self._doubtful = self._doubtful[:count], self._doubtful[count:]
             for destination, call in settled:
-                if not call.cancelled:
-                    self._routers[destination].submit(call)
+                self._routers[destination].submit(call)
 
     async def _follow(self) -> None:
         while not self.closed:
@@ -119,7 +118,8 @@ def connect(*, start: bool) -> Client | None:
             )
         else:
             return None
-        if _client is None or _client.engine is not engine or _client.controller != controller:
+        known = _client and not _client.closed and (_client.engine, _client.controller)
+        if known != (engine, controller):
             _thread = _thread or LoopThread("serve-handles")
             _client = Client(engine, controller, _thread.loop)
             session.before_shutdown(_client.close)

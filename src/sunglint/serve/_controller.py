@@ -14,12 +14,14 @@ import os
 import time
 from typing import Any
 
+from msgspec import structs
+
 from sunglint.core import session
 from sunglint.core.actor_class import ActorClass
 from sunglint.core.actor_handle import ActorHandle, kill
 from sunglint.core.options import Kind, Options
 from sunglint.core.strategies import NodeAffinitySchedulingStrategy
-from sunglint.exceptions import RayError
+from sunglint.exceptions import OwnerDiedError, RayError, RaySystemError
 from sunglint.history.events import LibraryEvent
 from sunglint.serve import _reconciler as reconciler
 from sunglint.serve._capacity import Room, no_room
@@ -36,6 +38,8 @@ _STALLED_AFTER_S = 2.0
 _LAST_RITES_S = 0.5
 """Beyond `graceful_shutdown_timeout_s`, so that even a timeout of 0 lets `__del__` run."""
 _INGRESS_RETRY_S = 1.0
+_SESSION_ENDING = (OwnerDiedError, RaySystemError)
+"""How a pending call fails when nothing is left to replace its actor for."""
 
 
 def start_actor(cls: type, **options: Any) -> ActorHandle[Any]:
@@ -173,10 +177,14 @@ class ServeController:
             finally:
                 placed.cancel()
             self._handle(reconciler.Placed(replica_id, placed.result()))
-            outcome = await actor.start.remote(app.name, spec, app.import_paths, self._table.secret)
+            own_part = structs.replace(app, deployments=(spec,))
+            outcome = await actor.start.remote(own_part, self._table.secret)
             if not isinstance(outcome, str):
                 self._handle(reconciler.Ready(replica_id, outcome))
-                outcome = await actor.until_unhealthy.remote()
+                try:
+                    outcome = await actor.until_unhealthy.remote()
+                except _SESSION_ENDING:
+                    return
         except Exception as error:
             outcome = str(error)
         self._handle(reconciler.Failed(replica_id, outcome))
@@ -233,9 +241,12 @@ class ServeController:
     async def _keep_ingress(self, options: HTTPOptions) -> None:
         while True:
             if self._ingress is not None:
-                with contextlib.suppress(RayError):
+                try:
                     await self._ingress.until_dead.remote()
-                self._ingress = None
+                except _SESSION_ENDING:
+                    return
+                except RayError:
+                    self._ingress = None
             async with self._http_lock:
                 if self._closing:
                     return

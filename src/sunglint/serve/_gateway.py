@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import email.utils
+import functools
 import json
 import logging
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -23,6 +26,7 @@ Receive = Callable[[], Awaitable[Any]]
 Send = Callable[[Any], Awaitable[None]]
 
 _REQUEST_ID = b"x-request-id"
+_OWN_HEADERS = (_REQUEST_ID, b"date")
 _TEXT = b"text/plain; charset=utf-8"
 _LINGER_S = 10.0
 _WATCH_AFTER_S = 0.05
@@ -152,8 +156,8 @@ class Gateway:
             while not isinstance(part := await exchange.next_part(), Exception):
                 if not begun:
                     begun = True
-                    headers = [each for each in part.headers if each[0] != _REQUEST_ID]
-                    headers.append((_REQUEST_ID, request_id))
+                    headers = [each for each in part.headers if each[0] not in _OWN_HEADERS]
+                    headers += (_REQUEST_ID, request_id), _date(int(time.time()))
                     await send(
                         {"type": "http.response.start", "status": part.status, "headers": headers}
                     )
@@ -179,6 +183,12 @@ class Gateway:
             logger.error("Request %r: %s", exchange.request.request_id, part)
             if not begun:
                 await _answer(send, request_id, 500, "Internal Server Error")
+
+
+@functools.lru_cache(maxsize=1)
+def _date(second: int) -> tuple[bytes, bytes]:
+    # The server would keep this header current with a timer, even when idle.
+    return b"date", email.utils.formatdate(second, usegmt=True).encode()
 
 
 async def _read(receive: Receive, limit: int) -> tuple[bytes | None, bool]:
@@ -226,6 +236,7 @@ async def _answer(
         (b"content-length", b"%d" % len(body)),
         (b"x-content-type-options", b"nosniff"),
         (_REQUEST_ID, request_id),
+        _date(int(time.time())),
     ]
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body, "more_body": more})

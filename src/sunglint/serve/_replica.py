@@ -9,12 +9,12 @@ import shutil
 import sys
 import tempfile
 
-from sunglint.core import session
+from sunglint.core import ray_alias, session
 from sunglint.core.cluster import get_node_ip_address
 from sunglint.serve import _client
 from sunglint.serve._loop_thread import LoopThread
 from sunglint.serve._replica_server import ReplicaServer
-from sunglint.serve._specs import DeploymentSpec
+from sunglint.serve._specs import AppSpec
 from sunglint.serve._table import Address
 from sunglint.serve._user_code import UserCode, user_error
 
@@ -23,6 +23,8 @@ logger = logging.getLogger("sunglint.serve")
 _LONGEST_PARENT = 75
 """Leaves room for a folder and a name within the 104 bytes that macOS allows a socket's path."""
 _BACKLOG = 1024
+_HEALTH_TIMEOUTS = 3
+"""As in Ray, a slow check condemns a replica only after this many timeouts in a row."""
 
 
 class ServeReplica:
@@ -34,21 +36,21 @@ class ServeReplica:
     async def node_id(self) -> str:
         return session.engine().identity().node_id
 
-    async def start(
-        self, app: str, spec: DeploymentSpec, import_paths: tuple[str, ...], secret: bytes
-    ) -> Address | str:
-        """Return where the replica listens, or the traceback of its constructor."""
-        sys.path += [path for path in import_paths if path not in sys.path]
-        _client.own_application = app
-        self._spec = spec
-        self._code = UserCode(spec)
+    async def start(self, app: AppSpec, secret: bytes) -> Address | str:
+        """Build the one deployment in `app`. Return its address, or its constructor's traceback."""
+        sys.path += [path for path in app.import_paths if path not in sys.path]
+        if app.alias_ray:
+            ray_alias.activate()
+        _client.own_application = app.name
+        [self._spec] = app.deployments
+        self._code = UserCode(self._spec)
         return await self._thread.run(self._start(secret))
 
     async def until_unhealthy(self) -> str:
         """Return why the replica is unfit. The call fails at once if the process dies."""
         if not self._code.has("check_health"):
             await asyncio.Event().wait()
-        timeout_s = self._spec.health_check_timeout_s
+        timeout_s = _HEALTH_TIMEOUTS * self._spec.health_check_timeout_s
         while True:
             await asyncio.sleep(self._spec.health_check_period_s)
             try:

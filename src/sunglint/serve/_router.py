@@ -140,6 +140,8 @@ class Router:
         self._connect()
 
     def submit(self, call: Call) -> None:
+        if call.cancelled:
+            return
         if not self.available:
             call.on_error(self._unavailable())
         elif not self._waiting and (link := self._pick()):

@@ -33,6 +33,8 @@ class AppSpec(Struct, frozen=True):
     deployments: tuple[DeploymentSpec, ...]
     """Each comes after those that it calls, so the last one is the ingress."""
     import_paths: tuple[str, ...] = ()
+    alias_ray: bool = False
+    """How the deploying program imports. The controller may be another program's."""
 
     @property
     def ingress(self) -> str:
