@@ -43,7 +43,7 @@ def mapping(fn=dict, **arguments):
         (mapping(dict), "class with a __call__ method"),
         (mapping(asynchronous), "async fn"),
         (lambda: data.range(9).train_test_split(1.0), "between 0 and 1"),
-        (lambda: data.range(9).train_test_split(0.5, stratify="id"), "stratify"),
+        (lambda: data.range(9).train_test_split(0.5, shuffle=True, stratify="id"), "not both"),
         (lambda: data.range(9).streaming_split(0), "n must be at least 1"),
         (lambda: data.range(9).iter_batches(batch_size=-1), "batch_size must be at least 1"),
         (lambda: data.range(9).write_parquet("out", mode="upsert"), "mode must be one of"),

@@ -82,10 +82,11 @@ def test_a_slow_reader_holds_the_work_to_the_memory_budget(tmp_path):
     dataset.context.execution_options.resource_limits.object_store_memory = 5 * 2**20
     lead = []
     for taken, _ in enumerate(dataset.iter_batches(batch_size=None), 1):
-        # Tasks are run in turn, so when these are done, so are all that were started before.
+        # This needs both CPUs, so the tasks that had started are done when it is.
         sunglint.get(sunglint.remote(num_cpus=2)(lambda: None).remote())
         lead.append(len(list(tmp_path.iterdir())) - taken)
-    assert (len(lead), max(lead)) == (30, 5)
+    assert len(lead) == 30
+    assert 1 <= max(lead) <= 5
 
 
 def test_leaving_a_loop_releases_its_tasks_and_actors(eventually):

@@ -24,6 +24,10 @@ class HeldUp(NamedTuple):
     ranks: list[int]
 
 
+class Left:
+    """The consumer is no longer in the epoch that it asked about."""
+
+
 @dataclass
 class _Epoch:
     dealer: Dealer
@@ -66,16 +70,13 @@ class SplitCoordinator:
                 self._epochs[consumer.epoch] = _Epoch(dealer, stream)
             return consumer.epoch
 
-    def next(self, rank: int, number: int) -> Piece | HeldUp | None:
+    def next(self, rank: int, number: int) -> Piece | HeldUp | Left | None:
         """The consumer's next piece, or None at the epoch's end."""
         with self._changed:
             while True:
                 epoch = self._epochs.get(number)
                 if epoch is None or rank not in epoch.dealer.hands:
-                    raise RuntimeError(
-                        f"Shard {rank} is no longer in this epoch. A shard can be read by only "
-                        "one loop at a time, and not after its worker has finished."
-                    )
+                    return Left()
                 if hand := epoch.dealer.hands[rank]:
                     self._changed.notify_all()
                     return hand.popleft()
@@ -86,7 +87,7 @@ class SplitCoordinator:
                     return None
                 if epoch.pulling:
                     self._changed.wait()
-                elif not (behind := self._behind(rank)):
+                elif not (behind := self._behind(rank, number)):
                     self._pull(number, epoch)
                 elif not self._changed.wait(min(REPORT_AFTER_S, self._context._patience_s)):
                     return HeldUp(behind)
@@ -105,10 +106,14 @@ class SplitCoordinator:
             for number in list(self._epochs):
                 self.leave(rank, number)
 
-    def _behind(self, asking: int) -> list[int]:
+    def _behind(self, asking: int, number: int) -> list[int]:
         """The other consumers for which so much is waiting that no more should be read."""
-        share = self._budget / len(self._consumers)
-        dealers = [epoch.dealer for epoch in self._epochs.values()]
+        # Later epochs are left out: their rows cannot be taken until this one has been read.
+        dealers = [epoch.dealer for each, epoch in self._epochs.items() if each <= number]
+        # Consumers that train in lock-step can be two rounds apart, whatever the budget.
+        share = max(
+            self._budget / len(self._consumers), 2 * self._epochs[number].dealer.round_bytes
+        )
         return [
             rank
             for rank in range(len(self._consumers))

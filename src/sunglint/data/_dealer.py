@@ -22,6 +22,8 @@ class Dealer:
         """The pieces that wait for each consumer that has not left."""
         self.ended = False
         self.dropped_rows = 0
+        self.round_bytes = 0
+        """The most that one consumer has been dealt in a round."""
 
     def add(self, piece: Piece) -> None:
         self._undealt.append(piece)
@@ -46,5 +48,6 @@ class Dealer:
         sizes = even_sizes(rows - spare, self._consumers)
         *shares, self._undealt = divide(self._undealt, [*sizes, spare])
         self._fresh = 0
+        self.round_bytes = max(self.round_bytes, *(sum(p.nbytes for p in s) for s in shares))
         for rank, hand in self.hands.items():
             hand.extend(shares[rank])

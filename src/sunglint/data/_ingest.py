@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 from sunglint.core import objects, session
 from sunglint.core.actor_handle import ActorHandle
 from sunglint.data._blocks import Piece
-from sunglint.data._coordinator import HeldUp, SplitCoordinator
+from sunglint.data._coordinator import HeldUp, Left, SplitCoordinator
 from sunglint.data._dealer import Dealer
 from sunglint.data._executor import Pieces
 from sunglint.data._plan import Stored
 from sunglint.data._submitter import NO_RESOURCES, ExecutionTimeoutError, Submitter
 from sunglint.data.iterator import DataIterator
-from sunglint.exceptions import RayActorError, RayError
+from sunglint.exceptions import RayActorError, RayError, RayTaskError
 
 if TYPE_CHECKING:
     from sunglint.data.dataset import Dataset
@@ -101,6 +101,11 @@ def _epoch(coordinator: _Coordinator, rank: int, patience_s: float) -> Pieces:
         asked, request = time.monotonic(), coordinator.next.remote(rank, number)
         next_warning_s = 0.0
         while (answer := objects.get(request)) is not None:
+            if isinstance(answer, Left):
+                raise RuntimeError(
+                    f"Shard {rank} has left this epoch. A shard can be read by only one loop at a "
+                    "time, and not after its worker has finished."
+                )
             request = coordinator.next.remote(rank, number)
             if not isinstance(answer, HeldUp):
                 yield answer
@@ -119,6 +124,8 @@ def _epoch(coordinator: _Coordinator, rank: int, patience_s: float) -> Pieces:
                 logger.warning(message)
                 next_warning_s = 2 * waited
     except RayActorError as error:
+        if isinstance(error, RayTaskError):
+            raise  # It is one of the dataset's actors that died, not the coordinator.
         raise RuntimeError(
             f"Shard {rank} can no longer be read, because its split has ended: {error}"
         ) from None

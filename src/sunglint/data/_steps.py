@@ -83,7 +83,6 @@ class Program(NamedTuple):
     context: DataContext
 
     def started(self) -> Program:
-        DataContext._current = self.context
         return self._replace(steps=tuple(step.started() for step in self.steps))
 
 
@@ -97,11 +96,17 @@ class Work(NamedTuple):
 
 
 def run_task(program: Program, work: Work, *blocks: Block) -> Iterator[Block | BlockInfo]:
-    yield from _run(program.started(), work, blocks)
+    # The process goes on to run other tasks, which must not inherit this dataset's settings.
+    outer, DataContext._current = DataContext._current, program.context
+    try:
+        yield from _run(program.started(), work, blocks)
+    finally:
+        DataContext._current = outer
 
 
 class PoolWorker:
     def __init__(self, program: Program) -> None:
+        DataContext._current = program.context
         self._program = program.started()
 
     def run(self, work: Work, *blocks: Block) -> Iterator[Block | BlockInfo]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import logging
+import threading
 import time
 import weakref
 from collections import Counter
@@ -35,6 +36,7 @@ _LIMITED = {"cpu": "CPU", "gpu": "GPU", "memory": "memory"}
 _DEFAULT_BUDGET = 512 * 2**20
 
 _live: weakref.WeakSet[Submitter] = weakref.WeakSet()
+_live_lock = threading.Lock()
 
 
 class ExecutionTimeoutError(RayError, TimeoutError):
@@ -51,7 +53,8 @@ class Submitter:
         self.pool_cpus = 0.0
         """What this execution's pools may hold, which other datasets in this process borrow."""
         self._lent_cpus = lent_cpus
-        _live.add(self)
+        with _live_lock:
+            _live.add(self)
 
     @property
     def connected(self) -> bool:
@@ -66,7 +69,8 @@ class Submitter:
             if node.alive and self.selector.matches(node.labels):
                 total.update(node.total)
                 free += node.available.get("CPU", 0)
-        pooled = sum(other.pool_cpus for other in list(_live) if other.connected)
+        with _live_lock:
+            pooled = sum(other.pool_cpus for other in _live if other.connected)
         free = min(free, total["CPU"] - pooled)
         lent = self._lent_cpus
         if not lent and free < 1:

@@ -35,7 +35,9 @@ def converter(
 
     def convert(batch: dict[str, NDArray[Any]]) -> Any:
         # Blocks are shared and read-only, and torch has no way to honour that.
-        batch = {name: np.require(array, requirements=["C", "W", "O"]) for name, array in batch.items()}
+        batch = {
+            name: np.require(array, requirements=["C", "W", "O"]) for name, array in batch.items()
+        }
         if collate_fn is not None:
             return place(collate_fn(batch))
         return {name: place(_tensor(name, array, dtypes)) for name, array in batch.items()}

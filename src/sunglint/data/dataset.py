@@ -23,6 +23,7 @@ from sunglint.data._plan import Limit, Map, Node, Read, Stored, Summary, chain, 
 from sunglint.data._schema import Schema
 from sunglint.data._shuffle import shuffle as shuffle_pieces
 from sunglint.data._steps import MapBatches
+from sunglint.data._stratify import stratified_split
 from sunglint.data._submitter import Submitter
 from sunglint.data._write import Destination, SaveMode, WriteParquet, check_writer, parse_mode
 from sunglint.data.context import DataContext
@@ -108,8 +109,12 @@ class Dataset:
         seed: int | None = None,
         stratify: str | None = None,
     ) -> tuple[MaterializedDataset, MaterializedDataset]:
-        """Run the dataset, and split off its last rows: `test_size` of them, or that fraction."""
-        refuse("train_test_split", stratify=stratify)
+        """Run the dataset, and split off its last rows: `test_size` of them, or that fraction.
+
+        With `stratify`, each value of that column gives the same fraction of its rows.
+        """
+        if stratify is not None and shuffle:
+            raise ValueError("Pass either stratify or shuffle=True, not both.")
         optional_number(seed, "seed", least=0)
         is_count = isinstance(test_size, numbers.Integral)
         if is_count:
@@ -125,7 +130,11 @@ class Dataset:
             raise ValueError(f"test_size={test_size} leaves one side of {rows} rows empty.")
         if shuffle:
             pieces = shuffle_pieces(pieces, seed, Submitter(self._context))
-        train, test = divide(pieces, [kept, rows - kept])
+        if stratify is None:
+            train, test = divide(pieces, [kept, rows - kept])
+        else:
+            fraction = test_size / rows if is_count else test_size
+            train, test = stratified_split(pieces, stratify, fraction, Submitter(self._context))
         return self._holding(train), self._holding(test)
 
     def streaming_split(
@@ -142,13 +151,51 @@ class Dataset:
         """An iterator over the whole dataset, which can be sent to a task or an actor."""
         return self._iterator(lent_cpus=0)
 
-    def iter_batches(self, **options: Any) -> Iterable[Any]:
+    def iter_batches(
+        self,
+        *,
+        prefetch_batches: int = 1,
+        batch_size: int | None = 256,
+        batch_format: str | None = "default",
+        drop_last: bool = False,
+        local_shuffle_buffer_size: int | None = None,
+        local_shuffle_seed: int | None = None,
+    ) -> Iterable[Any]:
         """See `DataIterator.iter_batches`."""
-        return self.iterator().iter_batches(**options)
+        return self.iterator().iter_batches(
+            prefetch_batches=prefetch_batches,
+            batch_size=batch_size,
+            batch_format=batch_format,
+            drop_last=drop_last,
+            local_shuffle_buffer_size=local_shuffle_buffer_size,
+            local_shuffle_seed=local_shuffle_seed,
+        )
 
-    def iter_torch_batches(self, **options: Any) -> Iterable[Any]:
+    def iter_torch_batches(
+        self,
+        *,
+        prefetch_batches: int = 1,
+        batch_size: int | None = 256,
+        dtypes: Any = None,
+        device: Any = "auto",
+        collate_fn: Callable[[dict[str, Any]], Any] | None = None,
+        drop_last: bool = False,
+        local_shuffle_buffer_size: int | None = None,
+        local_shuffle_seed: int | None = None,
+        pin_memory: bool = False,
+    ) -> Iterable[Any]:
         """See `DataIterator.iter_torch_batches`."""
-        return self.iterator().iter_torch_batches(**options)
+        return self.iterator().iter_torch_batches(
+            prefetch_batches=prefetch_batches,
+            batch_size=batch_size,
+            dtypes=dtypes,
+            device=device,
+            collate_fn=collate_fn,
+            drop_last=drop_last,
+            local_shuffle_buffer_size=local_shuffle_buffer_size,
+            local_shuffle_seed=local_shuffle_seed,
+            pin_memory=pin_memory,
+        )
 
     def iter_rows(self) -> Iterable[dict[str, Any]]:
         """Each row as a dict."""
