@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import pickle
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
@@ -103,7 +105,11 @@ class ActorClass(Generic[T]):
         # The decorator took over the class's name, so `Class.CONSTANT` arrives here.
         if name.startswith("__") or "__ray_actor_class__" not in self.__dict__:
             raise AttributeError(name)
-        return getattr(self.__ray_actor_class__, name)
+        member = getattr(self.__ray_actor_class__, name)
+        # Not the function itself: pickle would find it here, and send it by name, not by value.
+        if inspect.isfunction(member):
+            return functools.wraps(member)(functools.partial(member))
+        return member
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"{self.__name__} is an actor class. Call {self.__name__}.remote().")

@@ -40,6 +40,7 @@ class Endpoint:
         self._handlers: dict[type, Callable[[Any], None]] = {
             wire.Welcome: lambda welcome: self._on_reply(wire.Reply(0, welcome)),
             wire.Reply: self._on_reply,
+            wire.Notice: lambda notice: None,
             wire.Closing: lambda closing: setattr(self, "_closing", closing.reason),
         }
         self.connection = Connection(channel, self._handlers, self._on_end)

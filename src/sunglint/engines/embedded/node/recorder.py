@@ -68,7 +68,8 @@ class Recorder:
         self._pump(self.history)
         self._receive(self.history)
 
-    def close(self) -> None:
+    def close(self) -> list[str]:
+        """Return the writer's last warnings."""
         self.write()
         if self.history.close(_PATIENCE_S):
             with contextlib.suppress(ChildProcessError):
@@ -77,6 +78,7 @@ class Recorder:
             if not self._metrics.close(_PATIENCE_S):
                 self._endpoint.process.kill()
             self._endpoint.process.wait()
+        return self.history.receive().warnings
 
     def _watch(self, feed: Feed) -> Feed:
         self._poller.add(feed.fileno(), lambda: self._receive(feed))

@@ -311,10 +311,10 @@ class Shell:
     def _close(self, reason: str) -> None:
         self._listener.close()
         self._scheduler.update_history()
-        self._recorder.close()
+        warnings = self._recorder.close()
         self._spawner.close()
         fork_server.remove_all(self._leftovers)
         self._deliver()
         for peer in self._peers.values():
-            peer.send([wire.Closing(reason)])
+            peer.send([*map(wire.Notice, warnings), wire.Closing(reason)])
             peer.finish(_STOP_GRACE_S)
