@@ -23,6 +23,7 @@ from msgspec.structs import replace
 
 from sunglint.engines.ray import reporter, reports
 from sunglint.engines.ray.ledger import GRACE_S, Ledger
+from sunglint.engines.ray.output import warn
 from sunglint.engines.ray.reports import Batch, Job
 from sunglint.engines.ray.survey import Survey
 from sunglint.history.events import Event, JobState, LogChunk
@@ -52,7 +53,7 @@ class Collector:
         self._relay = relay
         self._mail: Any = None
         self._endpoint = endpoint
-        self._metrics = endpoint and Feed(endpoint.channel, reader="metrics endpoint")
+        self._metrics = Feed(endpoint.channel, reader="metrics endpoint") if endpoint else None
         self._writer, self._feed = _start_writer(job.session_name)
         self._ledger = Ledger()
         self._survey = Survey(job, self._ledger, warn)
@@ -207,19 +208,16 @@ class Collector:
         self._claim_logs(time.monotonic())
         ended = replace(self._job, at=time.time(), status="SUCCEEDED")
         # Python keeps the error that is ending the program. At a prompt, it ends nothing.
-        if not hasattr(sys, "ps1") and (error := getattr(sys, "last_value", None)) is not None:
-            ended = replace(ended, status="FAILED", message=f"{type(error).__name__}: {error}")
+        is_exiting = not threading.main_thread().is_alive() and not hasattr(sys, "ps1")
+        if is_exiting and (error := getattr(sys, "last_value", None)) is not None:
+            message = f"Its driver raised {type(error).__name__}."
+            ended = replace(ended, status="FAILED", message=message)
         self._events.append(ended)
         self._send()
         if self._feed.close(_CLOSE_TIMEOUT_S):
             self._writer.wait()
         if self._metrics and self._endpoint and self._metrics.close(_CLOSE_TIMEOUT_S):
             self._endpoint.process.wait()
-
-
-def warn(text: str) -> None:
-    with contextlib.suppress(OSError, ValueError):
-        print(f"sunglint: {text}", file=sys.stderr, flush=True)
 
 
 def _start_writer(session_name: str) -> tuple[subprocess.Popen[bytes], Feed]:

@@ -60,7 +60,11 @@ class RayEngine:
         self._relay: Any = None
         self._relay_lock = threading.Lock()
         self.capabilities = Capabilities(
-            objects_outlive_owner=False, shared_disk=job.shared_disk, can_grow=job.can_grow
+            objects_outlive_owner=False,
+            shared_disk=job.shared_disk,
+            can_grow=job.can_grow,
+            groups_leave_main_thread=False,
+            retries_keep_order=False,
         )
         self.session = SessionInfo(
             job.session_name, self._context.gcs_address, internals.session_dir(), job.metrics_url
@@ -78,11 +82,11 @@ class RayEngine:
             worker_id=self._worker_id,
             namespace=self._namespace,
             environment=scope.current().environment,
-            task_id=call and call.task_id,
-            task_name=call and call.header.spec.name,
-            function_name=call and call.header.spec.function_name,
+            task_id=call.task_id if call else None,
+            task_name=call.header.spec.name if call else None,
+            function_name=call.header.spec.function_name if call else None,
             cancelled=has_flag and self._context.is_canceled(),
-            placement=placed and placed.placement,
+            placement=placed.placement if placed else None,
             gpu_ids=tuple(self._context.get_accelerator_ids()["GPU"]) if has_gpus else (),
             actor_id=resident and resident.actor_id,
             actor_name=resident and resident.spec.name,
@@ -174,7 +178,7 @@ class RayEngine:
         ray.kill(self._own(actor).raw, no_restart=no_restart)
 
     def exit_actor(self) -> NoReturn:
-        ray.actor.exit_actor()
+        ray.actor.exit_actor()  # type: ignore[no-untyped-call]
         raise AssertionError("Ray's exit_actor() returned")
 
     def create_group(self, spec: GroupSpec) -> str:

@@ -60,7 +60,8 @@ class Environments:
                 raise RuntimeEnvSetupError(str(error)) from None
             if not self._kept:
                 threading.Thread(target=self._keep, name="sunglint-uploads", daemon=True).start()
-            self._kept |= {*fields.get("py_modules", ()), fields.get("working_dir")} - {None}
+            self._kept.update(fields.get("py_modules", ()))
+            self._kept.update(filter(None, [fields.get("working_dir")]))
         return fields
 
     def _keep(self) -> None:

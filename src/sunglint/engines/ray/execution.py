@@ -184,7 +184,7 @@ class _Attempt:
     def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
         scope.running.set(None)
         scope.latest = None
-        spec, wrapped = self.call.header.spec, None
+        spec, wrapped, retried = self.call.header.spec, None, False
         if error is None:
             self._report(time.time())
         elif isinstance(error, _CANCELLATIONS):
@@ -195,22 +195,27 @@ class _Attempt:
         else:
             wrapped = _wrap(error, spec)
             text = getattr(wrapped, "traceback_str", str(wrapped))
-            self._report(time.time(), errors.error_type(wrapped), text)
+            has_retries = not 0 <= spec.max_retries <= self.call.attempt
+            retried = has_retries and isinstance(error, _retried_classes(spec.retry_exceptions))
+            self._report(time.time(), errors.error_type(wrapped), text, retried)
         if isinstance(error, _EXITS) or _is_last_call(spec):
             self.call.scope.reporter.flush()
         if wrapped is not None:
-            retried = isinstance(error, _retried_classes(spec.retry_exceptions))
             raise (errors.RetryableFailure if retried else errors.Failure).of(wrapped) from None
 
     def _report(
-        self, ended_at: float | None = None, error_type: str | None = None, text: str | None = None
+        self,
+        ended_at: float | None = None,
+        error_type: str | None = None,
+        text: str | None = None,
+        retried: bool = False,
     ) -> None:
         call = self.call
         reporter = call.scope.reporter
         if reporter.active and call.header.spec.record:
             actor_id = scope.resident and scope.resident.actor_id
             where = call.header.definition_id, reporter.worker_id, actor_id
-            outcome = ended_at, error_type, text
+            outcome = ended_at, error_type, text, retried
             reporter.ran.append(Ran(call.task_id, call.attempt, *where, call.started_at, *outcome))
             reporter.wake()
 

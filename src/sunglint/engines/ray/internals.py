@@ -30,6 +30,7 @@ from sunglint.core.specs import GroupSpec
 
 _worker: Any = ray._private.worker.global_worker
 _state: Any = ray._private.state.state
+_log_handlers: Any = vars(ray._private.worker)["global_worker_stdstream_dispatcher"]
 _compiled: Any = _raylet
 _tables: Any = gcs_pb2
 _common: Any = common_pb2
@@ -63,6 +64,10 @@ def current_restarts(actor_id: str) -> int:
 def outlives_job() -> bool:
     """Whether this process is a detached actor, or was started by one."""
     return not _worker.core_worker.get_current_root_detached_actor_id().is_nil()
+
+
+def node_ip() -> str:
+    return str(_worker.node_ip_address)
 
 
 def session_dir() -> str:
@@ -243,29 +248,19 @@ def _group(row: Any) -> GroupInfo:
 # Workers' output
 
 
-def intercept_logs(listener: Callable[[dict[str, Any]], None], show: bool) -> Callable[[], None]:
-    """Give `listener` each batch of lines, and with `show` print them. Returns the undoing.
-
-    Ray's own printer folds lines that look alike into one, so this takes its place.
-    """
-    module: Any = ray._private.worker
-    dispatcher = module.global_worker_stdstream_dispatcher
-
-    def handle(batch: dict[str, Any]) -> None:
-        if show:
-            module.print_worker_logs(batch, sys.stderr if batch["is_err"] else sys.stdout)
-        listener(batch)
-
-    def undo() -> None:
-        dispatcher.remove_handler("sunglint")
-
-    dispatcher.add_handler("sunglint", handle)
-    return undo
+def listen_to_logs(name: str, listener: Callable[[dict[str, Any]], None]) -> Callable[[], None]:
+    """Give `listener` each batch of lines. Returns the undoing."""
+    _log_handlers.add_handler(f"sunglint-{name}", listener)
+    return lambda: _log_handlers.remove_handler(f"sunglint-{name}")
 
 
 def silence_log_printer() -> None:
-    module: Any = ray._private.worker
-    module.global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
+    """Ray's own printer folds lines that look alike into one."""
+    _log_handlers.remove_handler("ray_print_logs")
+
+
+def print_system_log(batch: dict[str, Any]) -> None:
+    ray._private.worker.print_worker_logs(batch, sys.stderr)
 
 
 # Files for workers
@@ -335,12 +330,13 @@ class NodeProcesses:
         parameters = RayParams(**arguments)
         parameters.dashboard_agent_listen_port = 0
         with without_dashboard():
-            self._node: Any = ray._private.node.Node(
+            node: Any = ray._private.node.Node(
                 parameters, head=head is None, shutdown_at_exit=False, spawn_reaper=True
             )
+        self._node = node
         self.address: str = self._node.gcs_address
         self.node_id: str = self._node.node_id
-        self.client: Any = self._node.get_gcs_client()
+        self.client = node.get_gcs_client()
         services.wait_for_node(self.address, self._node.plasma_store_socket_name, 60)
 
     def is_alive(self, node_id: str) -> bool:

@@ -19,7 +19,16 @@ from msgspec import Struct
 from sunglint.core import session
 from sunglint.core.engine import SessionConfig
 from sunglint.core.specs import Environment, NodeSpec
-from sunglint.engines.ray import environments, internals, link, relay, reports, scope, shipping
+from sunglint.engines.ray import (
+    environments,
+    internals,
+    link,
+    output,
+    relay,
+    reports,
+    scope,
+    shipping,
+)
 from sunglint.engines.ray.engine import RayEngine
 from sunglint.engines.ray.reporter import Reporter
 from sunglint.engines.ray.reports import Job
@@ -160,7 +169,7 @@ def _begin_job(
         name,
         shared_disk=own is not None,
         can_grow=own is None or own.can_grow,
-        metrics_url=endpoint and endpoint.url,
+        metrics_url=None if endpoint is None else endpoint.url,
         has_relay=True,
     )
     internals.remember(reports.job_key(job_id), reports.encode(job))
@@ -170,8 +179,9 @@ def _begin_job(
     collector = Collector(job, mailbox, endpoint)
     reporter = Reporter(job, collector.deliver)
     # Where the program connected to Ray itself, Ray's own printer is still there.
-    show_logs = config.log_to_driver and base_environment is None
-    undo.callback(internals.intercept_logs(collector.deliver_logs, show_logs))
+    if config.log_to_driver and base_environment is None:
+        undo.callback(internals.listen_to_logs("show", output.show))
+    undo.callback(internals.listen_to_logs("record", collector.deliver_logs))
     for step in (collector.close, reporter.stop, reporter.flush, connection.close):
         undo.callback(step)
     scope.ambient = Scope(reporter, config.environment)

@@ -40,7 +40,7 @@ class _Call:
 
     @property
     def last(self) -> int:
-        reported = max(self.runs, default=0)
+        reported = max((run.attempt + run.is_retried for run in self.runs.values()), default=0)
         return max(reported, self.settled.attempts - 1) if self.settled else reported
 
     def lacks_a_report(self) -> bool:
@@ -69,8 +69,8 @@ class Ledger:
         self._in_grace: dict[str, float] = {}
         self._dependants: dict[str, list[str]] = {}
         self._lost_workers: dict[str, Loss] = {}
-        self._closed_early: OrderedDict[str, int] = OrderedDict()
-        """Calls whose missing report may still come, with how many attempts were written."""
+        self._closed: OrderedDict[str, int] = OrderedDict()
+        """The latest calls to end, with how many attempts were written: a report may be late."""
 
     @property
     def is_quiet(self) -> bool:
@@ -82,7 +82,7 @@ class Ledger:
         return bool(self._in_grace)
 
     def submitted(self, report: Submitted, caller: str) -> None:
-        if report.task_id not in self._closed_early:
+        if report.task_id not in self._closed:
             call = self._open(report.task_id)
             call.submitted, call.caller = report, caller
             for awaited in report.awaits:
@@ -90,13 +90,13 @@ class Ledger:
                     self._dependants.setdefault(awaited, []).append(report.task_id)
 
     def ran(self, report: Ran) -> None:
-        if report.attempt >= self._closed_early.get(report.task_id, 0):
+        if report.attempt >= self._closed.get(report.task_id, 0):
             runs = self._open(report.task_id).runs
             if report.ended_at is not None or report.attempt not in runs:
                 runs[report.attempt] = report
 
     def settled(self, report: Settled) -> None:
-        if report.task_id not in self._closed_early:
+        if report.task_id not in self._closed:
             self._open(report.task_id).settled = report
 
     def actor_died(self, actor_id: str, loss: Loss) -> None:
@@ -160,7 +160,7 @@ class Ledger:
         self._changed[task_id] = None
         call = self._calls.get(task_id)
         if call is None:
-            call = self._calls[task_id] = _Call(self._closed_early.pop(task_id, 0))
+            call = self._calls[task_id] = _Call(self._closed.pop(task_id, 0))
         return call
 
     def _review(self, task_id: str, now: float, events: list[TaskAttempt]) -> None:
@@ -193,11 +193,9 @@ class Ledger:
         if is_over:
             del self._calls[task_id]
             self._changed.update(dict.fromkeys(self._dependants.pop(task_id, ())))
-            run = call.runs.get(last)
-            if not (call.submitted and call.settled and run and run.ended_at):
-                self._closed_early[task_id] = call.written
-                if len(self._closed_early) > _REMEMBERED:
-                    self._closed_early.popitem(last=False)
+            self._closed[task_id] = call.written
+            if len(self._closed) > _REMEMBERED:
+                self._closed.popitem(last=False)
 
     def _attempt(self, task_id: str, call: _Call, attempt: int, now: float) -> TaskAttempt:
         run, settled = call.runs.get(attempt), call.settled if attempt == call.last else None

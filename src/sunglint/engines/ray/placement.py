@@ -80,14 +80,14 @@ def why_no_group(spec: GroupSpec, nodes: Sequence[NodeInfo]) -> str | None:
             f"STRICT_SPREAD needs a node for each of {len(spec.bundles)} bundles. "
             f"{_describe_nodes(usable)}"
         )
-    need = _sum(spec.bundles)
+    together = _sum(spec.bundles)
     pools = [node.total for node in usable]
     if spec.strategy != "STRICT_PACK":
         pools = [dict(_sum(tuple(pool.items()) for pool in pools))]
-    if any(_covers(pool, need) for pool in pools):
+    if any(_covers(pool, together) for pool in pools):
         return None
     return (
-        f"The bundles need {describe_resources(need)} together, with the strategy {spec.strategy}. "
+        f"The bundles need {describe_resources(together)} together, placed by {spec.strategy}. "
         f"{_describe_nodes(usable)}"
     )
 

@@ -53,7 +53,7 @@ class Reporter:
         self.worker_id: str = context.get_worker_id()
         now, node_id = time.time(), context.get_node_id()
         self._sender = WorkerState(self.worker_id, now, True, now, node_id, job.job_id, os.getpid())
-        self._ip: str = ray.util.get_node_ip_address()
+        self._ip = internals.node_ip()
         self._deliver = deliver or self._post
         self._relay: Any = None
         self._unsettled: dict[Any, tuple[str, Origin]] = {}

@@ -59,6 +59,7 @@ class Ran(Struct, array_like=True, gc=False):
     ended_at: float | None = None
     error_type: str | None = None
     error_message: str | None = None
+    is_retried: bool = False
 
 
 class Settled(Struct, array_like=True, gc=False):

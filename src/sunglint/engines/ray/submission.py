@@ -88,7 +88,8 @@ class Submitter:
             base = execution.AsyncHost if spec.is_async else execution.Host
             members = {"shipped": shipped, "__module__": code.target.__module__}
             host = type(spec.class_name, (base,), members)
-            return ray.remote(concurrency_groups=dict(spec.concurrency_groups))(host)
+            options: Any = {"concurrency_groups": dict(spec.concurrency_groups)}
+            return ray.remote(**options)(host)
 
         host = self._wrapper(code, constructor, spec.concurrency_groups, wrap)
         caller = scope.current()
@@ -265,6 +266,6 @@ def _parent() -> str | None:
 
 def _pickle(value: Any, what: str) -> bytes:
     try:
-        return bytes(ray.cloudpickle.dumps(value))
+        return bytes(ray.cloudpickle.dumps(value))  # type: ignore[no-untyped-call]
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(f"{what} cannot be pickled: {error}") from None
