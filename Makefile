@@ -28,11 +28,11 @@ test: $(VENV)/installed
 	else isolated=; echo 'The network cannot be isolated here, so no test will start Ray.'; fi; \
 	set -x; $$isolated $(BIN)/pytest $(ARGS)
 
+# All four run, so that one pass shows everything that is wrong.
 lint: $(VENV)/installed
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict src
-	$(BIN)/lint-imports --no-logo
+	@status=0; \
+	for check in 'ruff check .' 'ruff format --check .' 'mypy --strict src' 'lint-imports --no-logo'; \
+	do echo "$$check"; $(BIN)/$$check || status=1; done; exit $$status
 
 format: $(VENV)/installed
 	$(BIN)/ruff check --fix-only .
