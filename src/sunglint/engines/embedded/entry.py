@@ -13,13 +13,13 @@ forked. When the node goes, however it goes, each fork server kills its workers.
 from __future__ import annotations
 
 import gc
+import importlib
 import os
 import signal
 import socket
 import sys
 
 from sunglint.engines.embedded import fork_server, startup
-from sunglint.engines.embedded.worker import process as worker_process
 
 
 def main(encoded: bytes) -> None:
@@ -29,7 +29,8 @@ def main(encoded: bytes) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    # The collector would otherwise write to every object, and so unshare a fork's memory.
+    # The collector is off while a process starts, for speed. Unless objects are frozen, it would
+    # later write to all of them, and so unshare a fork's memory.
     gc.freeze()
 
     # A forked child comes back here, with a clean stack, to become what it was forked for.
@@ -44,14 +45,21 @@ def main(encoded: bytes) -> None:
 
             step = boot.run(start, channel)
         elif isinstance(start, startup.ServerStart):
+            # Here rather than at the top: the node loads the scheduler meanwhile, on another core.
+            importlib.import_module("sunglint.engines.embedded.worker.process")
+            gc.freeze()
             step = fork_server.run(start, channel)
         elif isinstance(start, startup.WorkerStart):
+            from sunglint.engines.embedded.worker import process as worker_process
+
+            gc.enable()
             worker_process.run(start, channel, descriptors[1:])
             sys.exit(0)
         else:
             os.nice(5)  # Before its imports, which would otherwise slow the first task.
             from sunglint.history import writer
 
+            gc.enable()
             writer.run(channel, start.session_name, "embedded")
             step = None
     os._exit(0)

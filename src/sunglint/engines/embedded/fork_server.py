@@ -188,7 +188,6 @@ class _Server:
 def _preload(start: startup.ServerStart) -> str | None:
     """Import the template's modules. Return why it is not safe to fork from, if it is not."""
     assert start.setting is not None
-    gc.disable()
     try:
         startup.apply(start.setting)
         for module in start.preload:
@@ -196,7 +195,6 @@ def _preload(start: startup.ServerStart) -> str | None:
     except Exception as error:
         return f"importing its modules raised {error!r}"
     gc.freeze()
-    gc.enable()
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():
         return "its modules started CUDA"

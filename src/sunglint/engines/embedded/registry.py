@@ -1,4 +1,4 @@
-"""The list of this user's running sessions: one small file each in the state folder."""
+"""The list of this user's running sessions on this machine: one small file each."""
 
 from __future__ import annotations
 
@@ -22,26 +22,45 @@ class Listing(Struct, frozen=True):
 
 
 def folder() -> str:
-    return os.path.join(state_dir(), "running")
+    """Not in the default state folder, which may be read-only or shared with other machines."""
+    if os.environ.get("SUNGLINT_HOME"):
+        return os.path.join(state_dir(), "running")
+    return f"/tmp/sunglint-running-{os.geteuid()}"
 
 
 def add(registry: str, listing: Listing) -> None:
-    # With a read-only home, the session still runs, and can be joined by its address.
+    # If this fails, the session still runs, and can be joined by its address.
     with contextlib.suppress(OSError):
         make_private_dir(registry)
+        _check_owner(registry)
         with open(os.path.join(registry, listing.name), "wb") as file:
             file.write(msgspec.json.encode(listing))
 
 
 def running() -> list[Listing]:
     """The sessions that may be alive: those of `sunglint start` first, then the newest."""
-    registry, listings = folder(), []
-    with contextlib.suppress(OSError):
-        for name in os.listdir(registry):
-            with contextlib.suppress(OSError, msgspec.DecodeError):
-                with open(os.path.join(registry, name), "rb") as file:
-                    listing = msgspec.json.decode(file.read(), type=Listing)
-                # A home folder may be shared with other machines, whose listings must stay.
-                if os.path.exists(listing.address.removeprefix(SCHEME)):
-                    listings.append(listing)
+    registry = folder()
+    try:
+        _check_owner(registry)
+        found = [_read(registry, name) for name in os.listdir(registry)]
+    except OSError:
+        return []
+    listings = [listing for listing in found if listing and _has_socket(listing)]
     return sorted(listings, key=lambda each: (each.persistent, each.started_at), reverse=True)
+
+
+def _check_owner(registry: str) -> None:
+    if os.lstat(registry).st_uid != os.geteuid():
+        raise PermissionError(f"{registry} belongs to another user.")
+
+
+def _read(registry: str, name: str) -> Listing | None:
+    try:
+        with open(os.path.join(registry, name), "rb") as file:
+            return msgspec.json.decode(file.read(), type=Listing)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+def _has_socket(listing: Listing) -> bool:
+    return os.path.exists(listing.address.removeprefix(SCHEME))

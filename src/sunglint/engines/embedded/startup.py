@@ -15,7 +15,7 @@ from sunglint.engines.embedded import wire
 
 # Unlike `multiprocessing`, this never runs the program's `__main__` again.
 _BOOTSTRAP = (
-    "import marshal,sys;sys.path[:],start=marshal.load(sys.stdin.buffer);"
+    "import gc,marshal,sys;gc.disable();sys.path[:],start=marshal.load(sys.stdin.buffer);"
     "from sunglint.engines.embedded.entry import main;main(start)"
 )
 
