@@ -75,7 +75,10 @@ def test_status_follows_an_application_from_run_to_shutdown(web, port, model, ev
 
 
 def test_a_constructor_that_raises_fails_the_run_with_its_traceback(web, model, eventually):
-    with pytest.raises(RuntimeError, match=r"(?s)'Model' failed to start.*in __init__.*no weights"):
+    with pytest.raises(
+        RuntimeError,
+        match=r"(?s)'Model' failed to start.*test_lifecycle.py.*raise File.*no weights",
+    ):
         serve.run(model.bind("broken"))
     assert (status().status, "no weights" in status().message) == ("DEPLOY_FAILED", True)
     eventually(lambda: sunglint.available_resources().get("CPU") == 2)

@@ -8,9 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
-
-from sunglint.core import ray_alias
+from sunglint.core import pickling, ray_alias
 from sunglint.core.environment import as_dict
 from sunglint.core.options import Kind, Options
 from sunglint.core.specs import Environment
@@ -20,7 +18,7 @@ from sunglint.serve._table import Destination
 from sunglint.serve.handle import DeploymentHandle
 
 
-class _BindingPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _BindingPickler(pickling.Pickler):
     """Pickles each application, however deep it lies in an argument, as a handle."""
 
     def __init__(self, file: io.BytesIO, bind: Callable[[Application], Destination]) -> None:

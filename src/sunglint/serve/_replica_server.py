@@ -8,10 +8,10 @@ import pickle
 from collections.abc import MutableMapping
 from typing import Any
 
-import cloudpickle
 from msgspec import msgpack
 from starlette.responses import Response
 
+from sunglint.core import pickling
 from sunglint.serve import _http as http
 from sunglint.serve import _wire as wire
 from sunglint.serve._request_id import current_request_id
@@ -144,7 +144,7 @@ class Caller(wire.Connection):
             args, kwargs = pickle.loads(call.arguments)
             for key, filling in call.filled:
                 (kwargs if isinstance(key, str) else args)[key] = pickle.loads(filling)
-            value = cloudpickle.dumps(await code.call(code.method(call.method), args, kwargs))
+            value = pickling.dumps(await code.call(code.method(call.method), args, kwargs))
             wire.check_size(len(value), "The result")
             self.send(wire.Result(call.call_id, False, value), len(value))
         except BaseException as error:
@@ -152,7 +152,7 @@ class Caller(wire.Connection):
                 failure: Exception = RequestCancelledError(call.request_id)
             else:
                 failure = user_error(f"{code.name}.{call.method}", error)
-            self.send(wire.Result(call.call_id, True, cloudpickle.dumps(failure)))
+            self.send(wire.Result(call.call_id, True, pickling.dumps(failure)))
 
     async def _serve_http(self, call: wire.HttpCall) -> None:
         code, stream = self._server.code, None

@@ -9,8 +9,7 @@ import pickle
 from collections.abc import Generator
 from typing import Any, NoReturn
 
-import cloudpickle
-
+from sunglint.core import pickling
 from sunglint.core.refs import ObjectRef
 from sunglint.serve import _client
 from sunglint.serve import _wire as wire
@@ -159,7 +158,7 @@ class DeploymentHandle:
         for keyword, value in kwargs.items():
             if isinstance(value, _AWAITED):
                 awaited[keyword], kwargs[keyword] = value, None
-        arguments = cloudpickle.dumps((positional, kwargs))
+        arguments = pickling.dumps((positional, kwargs))
         wire.check_size(len(arguments), "The arguments")
         request_id = current_request_id.get() or new_request_id()
         call = _HandleCall(
@@ -177,7 +176,7 @@ class DeploymentHandle:
         try:
             for key, source in awaited.items():
                 if isinstance(source, ObjectRef):
-                    value = cloudpickle.dumps(await source)
+                    value = pickling.dumps(await source)
                 else:
                     # Passed on as it came, since this process may be unable to load it.
                     outcome = await asyncio.wrap_future(source._call.outcome)
