@@ -41,6 +41,7 @@ def test_the_base_install_requires_nothing_heavy():
         ("data", "import sunglint.data"),
         ("data", "import sunglint; sunglint.data"),
         ("data", "import sunglint; sunglint.alias_as_ray(); import ray.data"),
+        ("train", "import sunglint.train"),
         ("serve", "from sunglint import serve"),
         ("ray", "import sunglint; sunglint.init(engine='ray')"),
     ],

@@ -201,7 +201,9 @@ def test_naming_the_embedded_engine_overrides_a_ray_address(launch):
 def test_pytest_runs_tests_that_import_ray(launch, tmp_path):
     (tmp_path / "test_theirs.py").write_text(
         "import pytest, ray\n"
-        "def test_alias(): assert ray.__name__ == 'sunglint'\n"
+        "@ray.remote\n"
+        "def name(): return ray.__name__\n"
+        "def test_alias(): assert ray.get(name.remote()) == 'sunglint'\n"
         "def test_optional(): pytest.importorskip('ray.tune')\n"
         "def test_broken(): assert 1 == 2\n"
     )
