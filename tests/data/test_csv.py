@@ -51,6 +51,7 @@ SAVED = {
     "blank lines": "\n\n" + CLEAN.replace("\n", "\n\n"),
     "lines of spaces": CLEAN.replace("3\n", "3\n   \n"),
     "rows of empty cells": ",,\n" + CLEAN.replace("3\n", "3\n,,\n") + ",,\n",
+    "rows of spaces in cells": CLEAN.replace("3\n", "3\n , ,  \n"),
     "title": f"Sales report\n{CLEAN}",
     "title with a comma": f"Sales, by customer\n\n{CLEAN}",
     "padded title": f"Sales report,,\n,,\n{CLEAN}",
@@ -128,6 +129,7 @@ def test_the_options_that_the_errors_name_work(read):
         ("land,2019,2020\nPeru,1,2\n", {"land": ["Peru"], "2019": [1], "2020": [2]}),
         (",a\n0,7\n1,8\n", {"": [0, 1], "a": [7, 8]}),
         ("a,b\n", {"a": [], "b": []}),
+        ("a,b", {"a": [], "b": []}),
         ("", {}),
     ],
 )
@@ -156,6 +158,24 @@ def test_a_late_value_widens_its_whole_column(read, monkeypatch, held, usual, la
     values = read("k,v\n" + f"a,{usual}\n" * 1000 + f",\nb,{late}\n")["v"].to_pylist()
     assert values == [first] * 1000 + [last]
     assert type(values[0]) is type(first)
+
+
+def test_a_late_decimal_comma_is_found_too(read, monkeypatch):
+    monkeypatch.setattr(_csv, "_CHUNK_BYTES", 1024)
+    start = "k;v\n" + "a;1\n" * 1000
+    assert read(f"{start}b;0,5\n")["v"].to_pylist() == [1] * 1000 + [0.5]
+    with pytest.raises(ValueError, match="'1,500' in the column 'v'"):
+        read(f"{start}b;1,500\n")
+
+
+def test_codes_that_lose_their_zeros_are_warned_of_unless_their_type_is_given(read, caplog):
+    as_text = ConvertOptions(column_types={"zip": "string"})
+    assert (read("zip\n01234\n", convert=as_text).to_pylist(), caplog.text) == (
+        [{"zip": "01234"}],
+        "",
+    )
+    assert read("zip\n01234\n").to_pylist() == [{"zip": 1234}]
+    assert "'zip' is read as integers, so '01234' loses its form" in caplog.text
 
 
 def test_a_type_that_the_user_chose_is_never_widened(read):

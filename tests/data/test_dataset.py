@@ -1,6 +1,7 @@
 """Datasets from end to end, on each engine."""
 
 import os
+import threading
 
 import numpy as np
 import pandas as pd
@@ -137,6 +138,12 @@ def test_a_shuffled_split_depends_on_its_seed_and_not_on_the_blocks():
     assert (len(test), sorted(train + test)) == (40, list(range(200)))
     assert {row // 50 for row in test} == {0, 1, 2, 3}
     assert [train, test] == split(7, seed=0) != split(3, seed=1)
+
+
+def test_a_function_that_cannot_be_pickled_is_named():
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match=r"MapBatches\(<lambda>\) cannot be sent to a worker"):
+        data.range(1).map_batches(lambda batch: lock and batch).count()
 
 
 def test_a_dataset_can_be_read_inside_a_task():

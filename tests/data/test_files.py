@@ -104,6 +104,8 @@ def test_a_functions_error_keeps_its_type_and_names_the_operator_and_the_file(tm
     with pytest.raises(KeyError) as caught:
         data.read_parquet(tmp_path).map_batches(check).take_all()
     assert isinstance(caught.value, RayTaskError)
+    assert "in check" in str(caught.value)
+    assert "_steps.py" not in str(caught.value)
     assert f"MapBatches(check) failed on rows from {tmp_path}/poor.parquet." in str(caught.value)
 
 
@@ -121,6 +123,15 @@ def test_what_is_written_reads_back_in_order_with_its_tensors(tmp_path):
 def test_small_blocks_are_joined_to_fill_a_file(tmp_path):
     data.range(100, override_num_blocks=10).write_parquet(tmp_path, min_rows_per_file=40)
     assert [pq.read_metadata(path).num_rows for path in sorted(tmp_path.iterdir())] == [40, 40, 20]
+
+
+def test_all_files_of_a_write_have_one_schema(tmp_path):
+    def uneven(batch):
+        return {"x": [0.5], "note": ["hi"]} if batch["id"][0] else {"x": [1], "note": [None]}
+
+    data.range(2).map_batches(uneven).write_parquet(tmp_path)
+    assert len(contents(tmp_path)) == 2
+    assert pq.read_table(tmp_path).to_pydict() == {"x": [1, 0.5], "note": [None, "hi"]}
 
 
 def test_an_empty_dataset_is_written_as_its_schema(tmp_path):

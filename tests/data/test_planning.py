@@ -74,6 +74,11 @@ def test_a_read_does_not_borrow_while_a_cpu_is_left():
     assert not any(a.borrows for a in allocate([READ, pool(size=1)], TWO_CPUS).allowances)
 
 
+def test_a_task_that_no_machine_could_run_does_not_get_by_on_borrowing():
+    huge = Demand("Huge", TaskPoolStrategy(), Request({"num_cpus": 8}))
+    assert not allocate([pool(size=2), huge], TWO_CPUS).allowances[1].borrows
+
+
 def test_ingest_runs_no_more_than_its_consumer_has_lent():
     lent = Capacity({"CPU": 16}, free_cpus=0, lent_cpus=2)
     assert allocate([READ], lent) == ([Allowance(2, True)], 2)

@@ -1,5 +1,6 @@
 """Shards of one dataset, read by several consumers."""
 
+import itertools
 import os
 import signal
 
@@ -83,6 +84,17 @@ def test_a_consumer_that_stops_early_or_finishes_does_not_hold_up_the_others():
     for _ in early.iter_rows():
         break
     assert len(ids(steady)) == 6666
+
+
+def test_a_consumer_that_runs_ahead_into_the_next_epoch_does_not_block_this_one():
+    hasty, *others = large(patience_s=60).streaming_split(3, equal=True)
+    behind = [iter(shard.iter_batches(batch_size=100)) for shard in others]
+    rows = [len(next(each)["id"]) for each in behind]
+    for batches_to_take in (1, 3):
+        epoch = iter(hasty.iter_batches(batch_size=1000))
+        assert len(list(itertools.islice(epoch, batches_to_take))) == batches_to_take
+    rows += [len(batch["id"]) for pair in zip(*behind, strict=True) for batch in pair]
+    assert sum(rows) == 2 * 6666
 
 
 def test_a_dead_consumer_is_named_once_its_rows_fill_the_budget(consumer):

@@ -80,8 +80,10 @@ def allocate(demands: Sequence[Demand], capacity: Capacity) -> Allocation:
     allowances = []
     for i, demand in enumerate(demands):
         compute = demand.compute
+        # What could never be scheduled must not slip through by asking for nothing.
+        possible = demand.request.cpus <= capacity.total.get("CPU", 0)
         if isinstance(compute, ActorPoolStrategy):
-            allowances.append(Allowance(sizes[i], pools_borrow))
+            allowances.append(Allowance(sizes[i], pools_borrow and possible))
             continue
         amounts = demand.request.amounts
         fits = [task_cpus / (amounts.get("CPU") or 1)] if set(amounts) <= {"CPU"} else []
@@ -89,7 +91,7 @@ def allocate(demands: Sequence[Demand], capacity: Capacity) -> Allocation:
             queued = 1 if name in capacity.limits else 2
             fits.append((task_cpus if name == "CPU" else queued * room.get(name, 0)) / amount)
         size = min(compute.size or math.inf, *fits) if amounts else compute.size or fits[0]
-        allowances.append(Allowance(max(1, int(size)), tasks_borrow))
+        allowances.append(Allowance(max(1, int(size)), tasks_borrow and possible))
     return Allocation(allowances, task_cpus)
 
 

@@ -35,6 +35,7 @@ _CHUNK_BYTES = 4 * 2**20
 _KEPT_BYTES = 128 * 2**20
 """A file whose columns are larger than this is parsed a second time, rather than held."""
 _INSPECTED_BYTES = 64 * 2**20
+_ONLY_SPACES = [" " * width for width in range(1, 17)]
 
 _COLUMN_TYPES = "convert_options=pyarrow.csv.ConvertOptions(column_types={{{!r}: {!r}}})"
 _DECIMAL_POINT = "convert_options=pyarrow.csv.ConvertOptions(decimal_point=',')"
@@ -92,9 +93,13 @@ class _CsvFile:
         self._parse.newlines_in_values = True
         self._parse.invalid_row_handler = self._parse.invalid_row_handler or _skip_if_blank
         self._convert = copy.copy(given.convert_options or pacsv.ConvertOptions())
+        if given.convert_options is None:
+            self._convert.null_values = [*self._convert.null_values, *_ONLY_SPACES]
         self._chosen = set(self._convert.column_types)
         """The columns whose types the user has chosen."""
         self._names: list[str] = []
+        self._schema = pa.schema([])
+        self._content: bytes | None = None
         self._sample: Sequence[dialect.Row] = ()
 
     def blocks(self) -> Iterator[Block]:
@@ -111,6 +116,8 @@ class _CsvFile:
             raise type(error)(f"{self._path} cannot be read: {error}") from None
 
     def _open(self) -> pa.NativeFile:
+        if self._content is not None:
+            return pa.BufferReader(self._content)
         return self._filesystem.open_input_stream(self._path, **self._stream_options)
 
     def _detect(self) -> bool:
@@ -130,6 +137,9 @@ class _CsvFile:
         text = decoder.decode(head, final=complete).removeprefix("\ufeff")
         if complete and not text.strip():
             return False
+        if complete and not re.search(r"[\r\n]", text):
+            # Arrow takes a first line with no ending for a cut one.
+            self._content, self._read.encoding = f"{text}\n".encode(), "utf8"
 
         skipped = self._read.skip_rows
         if declared := dialect.declared_delimiter(text):
@@ -198,7 +208,7 @@ class _CsvFile:
                 with self._reader(pacsv.ConvertOptions()) as reader:
                     self._names = reader.schema.names
             with self._reader(self._convert) as reader:
-                schema = reader.schema
+                schema = self._schema = reader.schema
                 self._names = self._names or schema.names
                 # A delimiter at the end of every line makes a column with no name and no values.
                 unused = {i for i, f in enumerate(schema) if not f.name and f.type == pa.null()}
@@ -229,9 +239,15 @@ class _CsvFile:
             return False
         if self._convert.column_types.get(name) == pa.string():
             return False
-        wider = self._wider(match[2], match[3], self._convert.column_types.get(name))
+        value = match[3]
+        if "," in value and re.match(_COMMA_DECIMAL, value) and self._may_use_decimal_commas():
+            if re.match(_COMMA_THOUSANDS, value):
+                raise _doubtful_comma(name, value)
+            self._convert.decimal_point = ","
+            return True
+        wider = self._wider(match[2], value, self._convert.column_types.get(name))
         if wider == pa.string() and match[2] != "null":
-            self._warn(name, f"is read as text, since {match[3]!r} is not like its other values")
+            self._warn(name, f"is read as text, since {value!r} is not like its other values")
         self._set_type(name, wider)
         return True
 
@@ -267,24 +283,26 @@ class _CsvFile:
                 self._set_type(field.name, pa.string())  # Too long for int64; a float would round.
                 return True
         strings = [(f.name, column) for f, column in open_columns if f.type == pa.string()]
-        if self._convert.decimal_point == "." and self._has_decimal_commas(strings, batch.schema):
+        if self._may_use_decimal_commas() and self._has_decimal_commas(strings):
             self._convert.decimal_point = ","
             return True
         for field, _ in open_columns:
             values = text.get(field.name, [])
             if field.type == pa.float64() and self._parse.delimiter == ";":
                 _refuse_doubtful_points(field.name, values)
-            elif field.type == pa.string() and (reason := dialect.why_not_numbers(values)):
-                if all(re.match(_COMMA_DECIMAL, value) for value in values):
+            elif field.type == pa.int64() and (code := dialect.first_code(values)):
+                self._warn(field.name, f"is read as integers, so {code!r} loses its form")
+            elif field.type == pa.string():
+                reason = dialect.why_not_numbers(values, self._convert.decimal_point)
+                if reason and all(re.match(_COMMA_DECIMAL, value) for value in values):
                     reason += f". If its commas mark decimals, pass {_DECIMAL_POINT}"
-                self._warn(field.name, f"is read as text, since {reason}")
+                if reason:
+                    self._warn(field.name, f"is read as text, since {reason}")
         if len(self._names) > 1 and all(name.startswith(" ") for name in self._names[1:]):
             self._warn(self._names[1], "keeps the space after each delimiter, as do the others")
         return False
 
-    def _has_decimal_commas(self, strings: list[tuple[str, pa.Array]], schema: pa.Schema) -> bool:
-        if self._parse.delimiter == "," or pa.float64() in schema.types:
-            return False
+    def _has_decimal_commas(self, strings: list[tuple[str, pa.Array]]) -> bool:
         nulls = pa.array(self._convert.null_values, pa.string())
         doubtful = None
         for name, column in strings:
@@ -294,12 +312,12 @@ class _CsvFile:
                     return True
                 doubtful = name, column.filter(pc.match_substring(column, ","))[0].as_py()
         if doubtful:
-            raise DialectError(
-                f"has {doubtful[1]!r} in the column {doubtful[0]!r}, where the comma may mark "
-                f"decimals or thousands. For decimals, pass {_DECIMAL_POINT}. To keep the text, "
-                f"pass {_COLUMN_TYPES.format(doubtful[0], 'string')}."
-            )
+            raise _doubtful_comma(*doubtful)
         return False
+
+    def _may_use_decimal_commas(self) -> bool:
+        taken = self._parse.delimiter == "," or pa.float64() in self._schema.types
+        return self._convert.decimal_point == "." and not taken
 
     def _warn(self, name: str, problem: str) -> None:
         if self._warns and name not in self._warned and name not in self._chosen:
@@ -329,6 +347,14 @@ class _CsvFile:
             f"is not valid {self._read.encoding} text ({detail}). Name its encoding; for Excel's "
             f"CSV on Western Windows, pass {_ENCODING}."
         )
+
+
+def _doubtful_comma(name: str, value: str) -> DialectError:
+    return DialectError(
+        f"has {value!r} in the column {name!r}, where the comma may mark decimals or thousands. "
+        f"For decimals, pass {_DECIMAL_POINT}. To keep the text, pass "
+        f"{_COLUMN_TYPES.format(name, 'string')}."
+    )
 
 
 def _refuse_doubtful_points(name: str, values: Sequence[str]) -> None:

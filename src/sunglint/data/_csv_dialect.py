@@ -197,9 +197,15 @@ def check_header(header: Sequence[str], body: Sequence[Row]) -> None:
     )
 
 
-def why_not_numbers(values: Sequence[str]) -> str | None:
+def first_code(values: Sequence[str]) -> str | None:
+    """An integer that is written as an identifier is: a postcode's 01234, or 0x1f."""
+    return next((value for value in values if re.match(r"0(\d\d|[xX])", value)), None)
+
+
+def why_not_numbers(values: Sequence[str], decimal_point: str) -> str | None:
     """For a text column that its author probably meant as numbers, the reason that it is not."""
-    odd = [v for v in values if not re.fullmatch(r"[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?", v)]
+    plain = rf"[-+]?[0-9]*{re.escape(decimal_point)}?[0-9]+([eE][-+]?[0-9]+)?"
+    odd = [value for value in values if not re.fullmatch(plain, value)]
     if not odd or any(map(_DATE_OR_ADDRESS.fullmatch, odd)):
         return None
     a_few = len(odd) <= max(1, len(values) // 20) and len(values) > 2

@@ -10,6 +10,7 @@ description of another, and could not say which input it was that kept killing i
 from __future__ import annotations
 
 import logging
+import pickle
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,11 +21,12 @@ from sunglint.core.refs import ObjectRef, ObjectRefGenerator, Waitable
 from sunglint.data._allocation import Allowance
 from sunglint.data._blocks import Block, BlockInfo, Piece, count_rows, divide, even_sizes
 from sunglint.data._compute import ActorPoolStrategy
+from sunglint.data._errors import explained, gave_up, on_files
 from sunglint.data._plan import Map, Partition, Scan, name_of
 from sunglint.data._runners import LOST_WORKER, ActorPool, Runner, Tasks
 from sunglint.data._steps import Program, Work
 from sunglint.data._submitter import Submitter
-from sunglint.exceptions import RayTaskError, WorkerCrashedError
+from sunglint.exceptions import RayTaskError
 
 logger = logging.getLogger("sunglint.data")
 
@@ -140,7 +142,13 @@ class MapOperator(Operator):
         self._tasks: deque[_Task] = deque()
         self._largest_output: int | None = None
         self._stopped = False
-        program = submitter.put(Program(node.steps, submitter.context))
+        try:
+            program = submitter.put(Program(node.steps, submitter.context))
+        except (TypeError, pickle.PicklingError) as error:
+            raise TypeError(
+                f"{self.name} cannot be sent to a worker: {error}. Create such objects inside the "
+                "function, or in a class's constructor."
+            ) from None
         self._runner: Runner
         if isinstance(node.compute, ActorPoolStrategy):
             self._runner = ActorPool(
@@ -238,11 +246,7 @@ class MapOperator(Operator):
             else:
                 self._accept(task, task.block, objects.get(ref))
         except RayTaskError as error:
-            text = f"{error.traceback_str.rstrip()}\n{self.name} failed{_on(task.files)}."
-            if isinstance(error.cause, ValueError) and "read-only" in str(error.cause):
-                text += " To change a batch in place, pass zero_copy_batch=False."
-            named = RayTaskError(self.name, text, error.cause, pid=error.pid)
-            raise named.as_instanceof_cause() from None
+            raise explained(error, self.name, task.files) from None
         except LOST_WORKER as error:
             self._retry(task, error, blamed=self._runner.ended(stream, lost=True))
         self._release()
@@ -261,11 +265,8 @@ class MapOperator(Operator):
             return
         task.failures += 1
         if task.failures > self._request.retries:
-            times = "once" if task.failures == 1 else f"{task.failures} times"
-            raise WorkerCrashedError(
-                f"{self.name} lost its worker {times}{_on(task.files)}, and gave up: {error}"
-            ) from None
-        logger.warning("%s lost a worker%s, and is trying again.", self.name, _on(task.files))
+            raise gave_up(error, self.name, task.files, task.failures) from None
+        logger.warning("%s lost a worker%s, and is trying again.", self.name, on_files(task.files))
 
     def _release(self) -> None:
         while self._tasks:
@@ -293,10 +294,3 @@ def _read_tasks(scan: Scan) -> list[_Task]:
         _Task(partition, [], partition.files, cuts)
         for partition, cuts in zip(scan.partitions, parts, strict=True)
     ]
-
-
-def _on(files: Sequence[str]) -> str:
-    if not files:
-        return ""
-    more = f" and {len(files) - 3} more files" if len(files) > 3 else ""
-    return f" on rows from {', '.join(files[:3])}{more}"

@@ -22,8 +22,9 @@ from sunglint.core.shared_storage import require_shared_folder
 from sunglint.core.strategies import NodeAffinitySchedulingStrategy
 from sunglint.data._allocation import Capacity
 from sunglint.data._compute import Request
+from sunglint.data._errors import explained
 from sunglint.data.context import DataContext
-from sunglint.exceptions import RayError
+from sunglint.exceptions import RayError, RayTaskError
 
 T = TypeVar("T")
 W = TypeVar("W", bound=Waitable)
@@ -142,6 +143,8 @@ class Submitter:
                 done = self.wait(running, lambda: name)[0]
                 running.remove(done)
                 objects.get(done)
+        except RayTaskError as error:
+            raise explained(error, name) from None
         finally:
             for ref in running:
                 self.cancel(ref)

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import inspect
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +22,7 @@ import pyarrow.parquet as pq
 
 from sunglint.core import objects
 from sunglint.data._arguments import optional_number, refuse
-from sunglint.data._blocks import Block
+from sunglint.data._blocks import Block, conform, widen
 from sunglint.data._compute import Request, TaskPoolStrategy
 from sunglint.data._executor import execute
 from sunglint.data._files import is_local
@@ -28,8 +30,11 @@ from sunglint.data._plan import Map, Node
 from sunglint.data._submitter import Submitter
 from sunglint.data.context import DataContext
 
+logger = logging.getLogger("sunglint.data")
+
 _STAGING = "_sunglint_staging_"
 _DICTIONARY_SAMPLE = 4096
+_REPORT = pa.schema({"name": pa.string(), "rows": pa.int64(), "schema": pa.binary()})
 
 
 class SaveMode(str, enum.Enum):
@@ -91,7 +96,8 @@ class WriteParquet:
                     full = files and files[-1]["rows"] == self.max_rows
                     if writer is None or full or not block.schema.equals(schema):
                         open_file.close()
-                        files.append({"name": f"{os.urandom(8).hex()}.staged", "rows": 0})
+                        encoded = block.schema.serialize().to_pybytes()
+                        files.append({"name": _staged_name(), "rows": 0, "schema": encoded})
                         writer = self._open(files[-1]["name"], block, options, open_file)
                         schema = block.schema
                     room = self.max_rows and self.max_rows - files[-1]["rows"]
@@ -101,7 +107,15 @@ class WriteParquet:
                     block = block.slice(part.num_rows)
                     if not block.num_rows:
                         break
-        yield pa.Table.from_pylist(files, pa.schema({"name": pa.string(), "rows": pa.int64()}))
+        yield pa.Table.from_pylist(files, _REPORT)
+
+    def rewrite(self, name: str, schema: pa.Schema, context: DataContext) -> str:
+        """Copy a staged file with a wider schema, and return the copy's name."""
+        with self.filesystem.open_input_file(f"{self.staging}/{name}") as source:
+            parquet = pq.ParquetFile(source)
+            groups = map(parquet.read_row_group, range(parquet.num_row_groups))
+            (report,) = self.apply((conform(group, schema) for group in groups), context)
+        return str(report["name"][0])
 
     def _open(
         self, name: str, first: Block, options: dict[str, Any], stack: contextlib.ExitStack
@@ -113,6 +127,34 @@ class WriteParquet:
         if not any(pa.types.is_nested(getattr(t, "storage_type", t)) for t in first.schema.types):
             options = {"use_dictionary": _repetitive_columns(first), **options}
         return stack.enter_context(pq.ParquetWriter(stream, first.schema, **options))
+
+
+def _staged_name() -> str:
+    return f"{os.urandom(8).hex()}.staged"
+
+
+def _with_one_schema(
+    files: Sequence[Mapping[str, Any]], step: WriteParquet, request: Request, submitter: Submitter
+) -> list[str]:
+    """The names to commit, after writing again any file whose types came out narrower.
+
+    Most readers take a folder's schema from its first file, where a column may hold only nulls.
+    """
+    names = [file["name"] for file in files]
+    encodings = dict.fromkeys(file["schema"] for file in files)
+    schemas = {each: pa.ipc.read_schema(pa.py_buffer(each)) for each in encodings}
+    if len(schemas) < 2:
+        return names
+    try:
+        widest = functools.reduce(widen, schemas.values())
+        narrow = [file["name"] for file in files if not schemas[file["schema"]].equals(widest)]
+        calls = [(step, name, widest, submitter.context) for name in narrow]
+        copies = submitter.run_each(WriteParquet.rewrite, "Rewrite", request, calls)
+    except ValueError as error:
+        logger.warning("The files were written with different schemas. %s", error)
+        return names
+    renamed = dict(zip(narrow, copies, strict=True))
+    return [renamed.get(name, name) for name in names]
 
 
 def _repetitive_columns(block: Block) -> list[str]:
@@ -172,7 +214,8 @@ class Destination:
                 for piece in reports:
                     files += objects.get(piece.ref).slice(piece.start, piece.rows).to_pylist()
             # One file with no rows keeps the schema of an empty dataset.
-            self._commit([file["name"] for file in [f for f in files if f["rows"]] or files[:1]])
+            files = [file for file in files if file["rows"]] or files[:1]
+            self._commit(_with_one_schema(files, step, request, submitter))
             committed = True
         finally:
             with contextlib.suppress(OSError):
