@@ -1,6 +1,7 @@
 """Whichever process dies, nothing hangs and nothing is left behind."""
 
 import os
+import re
 import signal
 import threading
 import time
@@ -14,7 +15,6 @@ import sunglint as ray
 from sunglint.exceptions import (
     ActorDiedError,
     GetTimeoutError,
-    OutOfMemoryError,
     RayError,
     RaySystemError,
     WorkerCrashedError,
@@ -164,10 +164,30 @@ def test_a_death_by_signal_names_the_task_the_signal_and_the_attempts(session, n
     assert caught.match(r"3 (attempts|times)")
 
 
-def test_sigkill_points_to_memory_as_a_likely_cause(session):
-    killed = ray.remote(max_retries=0)(lambda: os.kill(os.getpid(), signal.SIGKILL))
-    with pytest.raises((WorkerCrashedError, OutOfMemoryError), match="memory"):
-        ray.get(killed.remote(), timeout=30)
+def test_a_kill_is_put_down_to_memory_only_if_the_kernel_counted_one(
+    run, in_mount_namespace, tmp_path
+):
+    counters = [tmp_path / "cgroup/memory.events", tmp_path / "cgroup/memory/memory.oom_control"]
+    counters[1].parent.mkdir(parents=True)
+    for counter in counters:
+        counter.write_text("oom 0\noom_kill 5\n")
+    for_memory, other = run(
+        f"""
+        @ray.remote(max_retries=0)
+        def glutton(kills):
+            for counter in {list(map(str, counters))}:
+                with open(counter, "w") as file:
+                    file.write(f"oom 0\\noom_kill {{kills}}\\n")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        for _ in range(2):
+            print(repr(glutton.remote(6).future().exception(30)))
+        """,
+        prefix=in_mount_namespace("mount --bind cgroup /sys/fs/cgroup"),
+    )
+    assert re.match(r"OutOfMemoryError.*glutton.*1 attempt.*SIGKILL.*memory", for_memory)
+    assert re.match(r"WorkerCrashedError.*SIGKILL", other)
+    assert "memory" not in other
 
 
 def test_an_actors_death_names_its_class_and_its_exit_status(session):

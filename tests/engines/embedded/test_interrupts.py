@@ -106,3 +106,56 @@ def test_interrupts_at_random_moments_leave_the_session_sound(run, operation):
         print(ray.get(echo.options(num_cpus=2).remote(4), timeout=20))
     """)
     assert lines == ["[1, 2, 3]", "4"]
+
+
+def test_a_signal_handler_may_make_remote_calls(run):
+    lines = run("""
+        import faulthandler
+        faulthandler.dump_traceback_later(40, exit=True)
+        ray.init(num_cpus=2)
+        echo, answers = ray.remote(lambda value: value), []
+
+        def on_alarm(*_):
+            answers.append(ray.get(echo.remote("alarm"), timeout=20))
+            if len(answers) < 300:
+                signal.setitimer(signal.ITIMER_REAL, 0.0003)
+
+        ray.get(echo.remote(0))
+        signal.signal(signal.SIGALRM, on_alarm)
+        on_alarm()
+        while len(answers) < 300:
+            assert ray.get([echo.remote(i) for i in range(5)], timeout=20) == list(range(5))
+        print(set(answers))
+    """)
+    assert lines == ["{'alarm'}"]
+
+
+@pytest.mark.parametrize(
+    ("action", "outcome"),
+    [("open('go', 'w').close(); ray.get(ref)", "finished"), ("ray.shutdown()", "RaySystemError")],
+)
+@pytest.mark.parametrize("timeout", [None, 60])
+def test_get_goes_on_after_a_signal_handler_has_used_the_session(run, action, outcome, timeout):
+    lines = run(f"""
+        import faulthandler
+        faulthandler.dump_traceback_later(20, exit=True)
+
+        @ray.remote
+        def slow():
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+            return "finished"
+
+        def on_alarm(*_):
+            {action}
+
+        ref = slow.remote()
+        ray.nodes()
+        signal.signal(signal.SIGALRM, on_alarm)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        try:
+            print(ray.get(ref, timeout={timeout}))
+        except Exception as error:
+            print(type(error).__name__)
+    """)
+    assert lines == [outcome]

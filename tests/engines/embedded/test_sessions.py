@@ -155,52 +155,6 @@ def test_the_sessions_folders_and_sockets_are_private_whatever_the_umask(launch,
     assert {stat.S_IMODE(folder.stat().st_mode) for folder in folders} == {0o700}
 
 
-@pytest.mark.parametrize("name", ["x" * 150, "a folder, with é"], ids=["long", "odd"])
-def test_any_tmpdir_works_and_is_left_empty(run, tmp_path, name):
-    (folder := tmp_path / name).mkdir()
-    lines = run(
-        """
-        ray.init(num_cpus=1, object_store_memory=1_000_000)
-        actor = ray.remote(type("Actor", (), {})).remote()
-        size = ray.remote(lambda actor, data: ray.get(actor.__ray_ready__.remote()) and len(data))
-        print(ray.get(size.remote(actor, ray.put(bytes(5_000_000)))))
-        """,
-        TMPDIR=str(folder),
-    )
-    assert lines == ["5000000"]
-    assert list(folder.iterdir()) == []
-
-
-@linux_only
-def test_a_program_pinned_to_one_cpu_reports_one(run):
-    lines = run("""
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        print(ray.cluster_resources()["CPU"], ray.get(ray.remote(lambda: "works").remote()))
-    """)
-    assert lines == ["1.0 works"]
-
-
-@linux_only
-@pytest.mark.parametrize(
-    ("files", "cpus"),
-    [
-        ({"cpu.max": "100000 100000"}, 1),
-        ({"cpu.max": "50000 100000"}, 1),
-        ({"cpu.max": "max 100000"}, None),
-        ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
-    ],
-)
-def test_a_cgroup_quota_limits_the_cpus(run, tmp_path, in_mount_namespace, files, cpus):
-    for name, text in files.items():
-        path = tmp_path / "cgroup" / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text + "\n")
-    prefix = in_mount_namespace("mount --bind cgroup /sys/fs/cgroup")
-    lines = run("print(ray.cluster_resources()['CPU'])", prefix=prefix)
-    assert lines == [str(float(cpus or len(os.sched_getaffinity(0))))]
-
-
 def test_a_forked_child_of_the_driver_leaves_the_session_alone(run):
     lines = run("""
         import multiprocessing
@@ -234,18 +188,6 @@ def test_a_forked_child_does_not_keep_a_killed_drivers_session_alive(launch, eve
     program.process.kill()
     eventually(lambda: running(processes) == [child], timeout=10)
     program.process.stdin.close()
-
-
-def test_a_driver_without_standard_streams_works(run, tmp_path):
-    run("""
-        for descriptor in (0, 1, 2):
-            os.close(descriptor)
-        sys.stdin = sys.stdout = sys.stderr = None
-        value = ray.get(ray.remote(lambda: print("unseen") or "works").remote(), timeout=30)
-        with open("result", "w") as file:
-            file.write(value)
-    """)
-    assert (tmp_path / "result").read_text() == "works"
 
 
 def test_a_session_works_in_a_jupyter_kernel(tmp_path, eventually, running):

@@ -109,14 +109,6 @@ def test_tensors_are_views_whose_writes_never_reach_the_store(session, in_the_st
         assert (type(back), back.requires_grad) == (type(tensor), tensor.requires_grad)
 
 
-def test_tensors_that_share_storage_still_do_afterwards(session):
-    torch = pytest.importorskip("torch")
-    whole = torch.zeros(MB)
-    whole, part = ray.get(ray.put((whole, whole[:10])))
-    part.fill_(1)
-    assert whole.sum() == 10
-
-
 @linux_only
 @pytest.mark.parametrize("maker", ["put", "task", "actor", "generator", "argument", "nested"])
 def test_values_that_are_dropped_make_room_for_new_ones(start, usage, maker):

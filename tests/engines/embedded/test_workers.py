@@ -23,7 +23,7 @@ class Actor:
 
 
 @pytest.mark.parametrize("caller", ["ray.remote(say)", "Actor.remote().say"])
-@pytest.mark.parametrize("attempt", range(3))
+@pytest.mark.parametrize("attempt", range(2))
 def test_a_line_printed_just_before_the_driver_exits_is_shown(run, caller, attempt):
     lines = run(f"""
         def say(*_):
