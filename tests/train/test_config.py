@@ -30,7 +30,7 @@ Trainer = functools.partial(DataParallelTrainer, train_loop_per_worker=lambda: N
         (ScalingConfig, {"trainer_resources": {}}, ValueError, "trainer_resources"),
         (ScalingConfig, {"placement_strategy": "pack"}, ValueError, "Did you mean 'PACK'"),
         (ScalingConfig, {"resources_per_worker": {"GPU": 1}}, ValueError, "use_gpu=False"),
-        (ScalingConfig, {"resources_per_worker": {"CPU": -1}}, ValueError, "0 or more"),
+        (ScalingConfig, {"resources_per_worker": {"CPU": -1}}, ValueError, r"\['CPU'\].*-1"),
         (ScalingConfig, {"label_selector": [{}, {}]}, ValueError, "each of the 1 workers"),
         (FailureConfig, {"max_failures": -2}, ValueError, "-1 for no limit"),
         (FailureConfig, {"max_preemption_failures": 0}, ValueError, "max_preemption_failures"),

@@ -4,6 +4,7 @@ import collections
 import os
 import signal
 import tempfile
+import threading
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,8 @@ from sunglint.train.torch import TorchTrainer, get_device, prepare_data_loader, 
 from sunglint.train.torch._prepare import DeviceLoader
 
 STEPS = 6
+embedded_only = pytest.mark.parametrize("engine", ["embedded"], indirect=True)
+"""For what does not depend on the engine, since each attempt takes seconds on Ray."""
 
 
 def make_model():
@@ -69,6 +72,7 @@ class Gatherer(train.UserCallback):
         self.metrics = metrics
 
 
+@embedded_only
 def test_two_workers_train_one_model_through_a_death(shared_session, fit):
     result = fit(loop_with_a_death, trainer=TorchTrainer, max_failures=1)
     torch.testing.assert_close(result.return_value[0], weights_from_one_process())
@@ -78,6 +82,7 @@ def test_two_workers_train_one_model_through_a_death(shared_session, fit):
     assert reason.startswith("Rank 1 died")
 
 
+@embedded_only
 def test_a_worker_has_torchs_environment_its_own_samples_and_only_loopback_ports(
     shared_session, fit
 ):
@@ -103,18 +108,16 @@ def test_a_worker_has_torchs_environment_its_own_samples_and_only_loopback_ports
         )
 
     gatherer = Gatherer()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("GLOO_SOCKET_IFNAME", raising=False)
-        fit(loop, trainer=TorchTrainer, run={"callbacks": [gatherer]})
+    fit(loop, trainer=TorchTrainer, run={"callbacks": [gatherer]})
     zero, one = gatherer.metrics
     assert (one["variables"], one["device"]) == (["1", "1", "2", "0", "127.0.0.1"], "cpu")
     assert (zero["batches"], one["batches"]) == ([[0, 2], [4, 6]], [[1, 3], [5, 7]])
     assert zero["epochs"][0] != zero["epochs"][1]
     assert sorted(zero["epochs"][1] + one["epochs"][1]) == list(range(64))
-    if shared_session == "embedded":  # A Ray worker has ports of its own.
-        assert zero["hosts"] | one["hosts"] == {"127.0.0.1"}
+    assert zero["hosts"] | one["hosts"] == {"127.0.0.1"}
 
 
+@embedded_only
 def test_reporting_from_one_rank_while_another_trains_on_is_an_error(shared_session, fit):
     def loop():
         network, optimizer = make_model()
@@ -140,6 +143,24 @@ def test_workers_on_two_nodes_train_one_model(cluster, fit):
     node, weights, local_world_size = result.return_value
     assert (node, local_world_size) == (cluster.zones["b"], 1)
     torch.testing.assert_close(weights, weights_from_one_process())
+
+
+@embedded_only
+def test_a_run_that_loses_its_node_resumes_on_another(cluster, fit):
+    def loop():
+        node = sunglint.get_runtime_context().get_node_id()
+        if train.get_checkpoint():
+            return node
+        with tempfile.TemporaryDirectory() as folder:
+            train.report({"node": node}, train.Checkpoint.from_directory(folder))
+        return threading.Event().wait()
+
+    class NodeRemover(train.UserCallback):
+        def after_report(self, run_context, metrics, checkpoint):
+            cluster.remove_node(metrics[0]["node"])
+
+    result = fit(loop, max_failures=1, run={"callbacks": [NodeRemover()]})
+    assert {result.metrics["node"], result.return_value} == set(cluster.zones.values())
 
 
 def test_batches_of_any_shape_move_to_the_device():

@@ -23,9 +23,12 @@ from sunglint import train
 from sunglint.exceptions import RayActorError
 from sunglint.train import Checkpoint, ControllerError, Result, WorkerGroupError
 from sunglint.train.backend import Backend, BackendConfig
+from sunglint.train.data_parallel_trainer import DataParallelTrainer
 from sunglint.util.state import list_events
 
 pytestmark = pytest.mark.usefixtures("shared_session")
+embedded_only = pytest.mark.parametrize("engine", ["embedded"], indirect=True)
+"""For what does not depend on the engine, since each attempt takes seconds on Ray."""
 
 
 def rank():
@@ -63,6 +66,7 @@ class Listener(train.UserCallback):
         self.exceptions.append(worker_exceptions)
 
 
+@embedded_only
 def test_reports_gather_every_ranks_metrics_and_merge_their_files(fit, tmp_path):
     def loop(config):
         report_files({"rank": rank()}, {f"part{rank()}": config["text"]}, checkpoint_dir_name="c")
@@ -101,6 +105,7 @@ def test_a_killed_worker_restarts_the_group_from_the_latest_checkpoint(fit, capl
     assert f"Restarting from {result.best_checkpoints[1][0].path}" in caplog.text
 
 
+@embedded_only
 def test_a_run_that_failed_resumes_from_its_folder(fit, tmp_path):
     def loop(config):
         for step in range(next_step(), 3):
@@ -137,7 +142,7 @@ def test_a_run_tells_the_history_its_states_attempts_and_reports(fit):
     assert fields["train.report"] == [{"attempt": 1, "metrics": {"loss": 0.5}, "checkpoint": None}]
 
 
-@pytest.mark.parametrize("engine", ["embedded"], indirect=True)
+@embedded_only
 def test_the_loop_can_set_a_signal_handler(fit):
     def loop():
         received = []
@@ -148,6 +153,7 @@ def test_the_loop_can_set_a_signal_handler(fit):
     assert fit(loop).return_value == [signal.SIGUSR1]
 
 
+@embedded_only
 def test_a_slow_rank_is_waited_for_and_shown_with_its_stack(fit, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("sunglint.train._supervisor._FIRST_LOOK_S", 0.05)
     monkeypatch.setattr("sunglint.train._supervisor.FIRST_WARNING_S", 0.1)
@@ -172,6 +178,7 @@ def test_a_slow_rank_is_waited_for_and_shown_with_its_stack(fit, tmp_path, monke
     assert "for rank 1.\nRank 1 is at:" in caplog.text
 
 
+@embedded_only
 def test_ranks_that_report_unequally_are_an_error(fit):
     def loop():
         for _ in range(3 - rank()):
@@ -182,6 +189,7 @@ def test_ranks_that_report_unequally_are_an_error(fit):
         fit(loop)
 
 
+@embedded_only
 def test_bad_reports_are_refused_and_the_run_goes_on(fit, tmp_path):
     def loop():
         messages = []
@@ -206,11 +214,31 @@ def test_bad_reports_are_refused_and_the_run_goes_on(fit, tmp_path):
     assert (result.metrics, result.checkpoint) == ({"last": True}, None)
 
 
+@embedded_only
+def test_what_cannot_be_pickled_is_an_error(fit):
+    with pytest.raises(TypeError, match="pickle"):
+        fit(lambda config: None, train_loop_config={"lock": threading.Lock()})
+    with pytest.raises(WorkerGroupError, match="pickle"):
+        fit(lambda: train.report({"lock": threading.Lock()}))
+
+
+@embedded_only
+def test_an_actor_can_call_fit(tmp_path):
+    @sunglint.remote
+    class Launcher:
+        def launch(self):
+            config = train.RunConfig("run", tmp_path)
+            return DataParallelTrainer(lambda: train.report({"a": 1}), run_config=config).fit()
+
+    assert sunglint.get(Launcher.remote().launch.remote()).metrics == {"a": 1}
+
+
 def test_more_workers_than_fit_is_an_error_with_both_numbers(fit):
     with pytest.raises(ControllerError, match="6 workers need 6 CPUs; the session has 4 CPUs"):
         fit(lambda: None, scaling={"num_workers": 6}, max_failures=-1)
 
 
+@embedded_only
 def test_a_callback_that_raises_is_named_and_ends_the_run(fit):
     class Broken(train.UserCallback):
         def after_report(self, run_context, metrics, checkpoint):
@@ -221,6 +249,7 @@ def test_a_callback_that_raises_is_named_and_ends_the_run(fit):
     assert isinstance(info.value.controller_failure, KeyError)
 
 
+@embedded_only
 def test_a_backend_sets_up_each_attempt_and_a_death_in_set_up_is_rescheduled(fit):
     calls = []
 
@@ -275,6 +304,7 @@ def test_a_shutdown_error_is_a_note_on_the_training_error(fit):
     assert info.value.__notes__ == ["Cleaning up failed too, with OSError: in shutdown"]
 
 
+@embedded_only
 def test_each_gpu_worker_sees_its_nodes_gpus_and_is_given_its_own(fit):
     def loop():
         from sunglint.core import device
@@ -290,6 +320,7 @@ def test_each_gpu_worker_sees_its_nodes_gpus_and_is_given_its_own(fit):
     assert [each["visible"] for each in metrics] == [sorted(each["own"] for each in metrics)] * 2
 
 
+@embedded_only
 def test_datasets_are_split_equally_while_the_workers_hold_every_cpu(fit):
     def loop():
         if train.get_checkpoint() is None:
@@ -333,7 +364,15 @@ DataParallelTrainer(loop, run_config=train.RunConfig("run", storage)).fit()
 """
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize(
+    ("engine", "stop"),
+    [
+        ("embedded", signal.SIGINT),
+        ("embedded", signal.SIGKILL),
+        pytest.param("ray", signal.SIGKILL, marks=pytest.mark.ray),
+    ],
+    indirect=["engine"],
+)
 def test_a_stopped_driver_leaves_no_worker_and_its_run_resumes(fit, tmp_path, eventually, stop):
     address = sunglint.get_runtime_context().gcs_address
     # A test runner in the background ignores SIGINT, and its children would too.

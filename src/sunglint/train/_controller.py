@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("sunglint.train")
 
+_INGEST_MODULES = ("sunglint.data._ingest",)
+
 
 class Controller:
     def __init__(
@@ -50,6 +52,7 @@ class Controller:
             callbacks.append(DatasetsCallback(datasets))
         callbacks += [BackendCallback(run.backend_config), *run.run_config.callbacks]
         self._callbacks = CallbackManager(callbacks)
+        self._preload = run.backend_config._preload + (_INGEST_MODULES if datasets else ())
         self._scaling = FixedScalingPolicy(run.scaling_config)
         self._machine = machine.RunStateMachine(
             self._scaling, FailurePolicy(run.run_config.failure_config), self._journal.attempt
@@ -113,12 +116,7 @@ class Controller:
         config = self._run.run_config
         self._progressed = False
         group = self._group = WorkerGroup(shape)
-        group.start(
-            {
-                "runtime_env": config.worker_runtime_env,
-                "_preload": self._run.backend_config._preload,
-            }
-        )
+        group.start({"runtime_env": config.worker_runtime_env, "_preload": self._preload})
         group.join(config.name, self._folder.path, self._folder.latest)
         self._callbacks.call("after_worker_group_start", worker_group=group)
         group.begin_training(self._loop)

@@ -15,7 +15,7 @@ from sunglint.core.placement_group import PlacementGroup, placement_group, remov
 from sunglint.core.refs import ObjectRef
 from sunglint.core.resources import describe_resources
 from sunglint.core.strategies import PlacementGroupSchedulingStrategy
-from sunglint.exceptions import PlacementGroupUnschedulableError, RayError
+from sunglint.exceptions import PlacementGroupUnschedulableError
 from sunglint.train._checkpoint import Checkpoint
 from sunglint.train._context import TrainContext
 from sunglint.train._errors import is_death, worker_group_error
@@ -39,6 +39,7 @@ class WorkerGroup:
         self.locations: list[Location] = []
         self.loops: list[ObjectRef[Any]] = []
         self._placement: PlacementGroup | None = None
+        self._abandoned: list[ObjectRef[Any]] = []
 
     def __len__(self) -> int:
         return len(self.shape.selectors)
@@ -136,9 +137,12 @@ class WorkerGroup:
                 cleanup.callback(remove_placement_group, placement)
             for worker in workers:
                 kill(worker)
-            if self.loops:
-                # No old rank may still be writing when its successor starts.
-                objects.wait(self.loops, num_returns=len(self.loops), timeout=_DEATH_S)
+            # No old rank may still be writing when its successor starts.
+            calls = [*self.loops, *self._abandoned]
+            for ended in objects.wait(calls, num_returns=len(calls), timeout=_DEATH_S)[0]:
+                # These errors follow from the first. Unread, the engine would print them.
+                with contextlib.suppress(Exception):
+                    objects.get(ended)
 
     def _reserve(self) -> None:
         shape, size = self.shape, len(self)
@@ -179,7 +183,8 @@ class WorkerGroup:
             rank = pending.pop(ref)
             try:
                 values[ref] = objects.get(ref)
-            except RayError as error:
+            except Exception as error:
+                self._abandoned += pending
                 raise self.failure(rank, error) from None
         return [values[ref] for ref in ranks]
 
