@@ -30,7 +30,7 @@ _OWN_HEADERS = (_REQUEST_ID, b"date")
 _TEXT = b"text/plain; charset=utf-8"
 _LINGER_S = 10.0
 _WATCH_AFTER_S = 0.05
-"""Watching for a client's departure takes a task, which a quick request is spared."""
+"""Watching for a client's departure takes a task, which most quick requests are spared."""
 
 
 class ClientLeft(Exception):
@@ -46,7 +46,7 @@ class Exchange(Call):
         super().__init__(request, len(request.body))
         self._parts: deque[wire.HttpPart | Exception] = deque()
         self._arrival: asyncio.Future[None] | None = None
-        self.watcher: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        self.watcher: asyncio.Task[None] | None = None
 
     def on_reply(self, reply: wire.HttpPart | Exception) -> None:
         self._parts.append(reply)
@@ -79,6 +79,8 @@ class Gateway:
         self._max_body_bytes = max_body_bytes
         self._routes: dict[str, Destination] = {}
         self._longest_prefix = 0
+        self._unwatched: dict[Exchange, Receive] = {}
+        self._watch_timer: asyncio.TimerHandle | None = None
 
     def apply(self, table: Table) -> None:
         if self._routers.apply(table):
@@ -146,10 +148,17 @@ class Gateway:
             prefix = prefix.rpartition("/")[0]
         return "/" if "/" in self._routes else None
 
+    def _watch_clients(self) -> None:
+        unwatched, self._unwatched, self._watch_timer = self._unwatched, {}, None
+        for exchange, receive in unwatched.items():
+            exchange.watch(receive)
+
     async def _relay(
         self, router: Router, exchange: Exchange, request_id: bytes, receive: Receive, send: Send
     ) -> None:
-        exchange.watcher = self._loop.call_later(_WATCH_AFTER_S, exchange.watch, receive)
+        self._unwatched[exchange] = receive
+        if self._watch_timer is None:
+            self._watch_timer = self._loop.call_later(_WATCH_AFTER_S, self._watch_clients)
         router.submit(exchange)
         begun = False
         try:
@@ -173,7 +182,9 @@ class Gateway:
             router.cancel(exchange)
             raise
         finally:
-            exchange.watcher.cancel()
+            self._unwatched.pop(exchange, None)
+            if exchange.watcher is not None:
+                exchange.watcher.cancel()
         if isinstance(part, ClientLeft):
             router.cancel(exchange)
         elif isinstance(part, DeploymentUnavailableError):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import gc
 import socket
 
 import uvicorn
@@ -16,11 +17,15 @@ from sunglint.serve.config import HTTPOptions
 
 _BACKLOG = 2048
 _LAST_REPLIES_S = 5
+_YOUNG_OBJECTS = 20_000
 
 
 class ServeIngress:
     def __init__(self) -> None:
         self._thread = LoopThread("serve-ingress")
+        # At the default threshold, the requests in flight alone keep the collector running.
+        gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)
 
     async def start(self, options: HTTPOptions, table: Table) -> OSError | None:
         """Listen, or return why that cannot be done."""

@@ -77,7 +77,7 @@ class Caller(wire.Connection):
             return
         slots, started = self._server.slots, []
         for message in messages:
-            if isinstance(message, wire.HttpCall | wire.HandleCall):
+            if isinstance(message, wire.Request):
                 if slots.acquire(self):
                     started.append(message.call_id)
                     self._tasks[message.call_id] = self.loop.create_task(self._run(message))
