@@ -180,3 +180,15 @@ def test_a_query_stops_at_its_timeout(history):
         pytest.raises(HistoryError, match="its timeout"),
     ):
         hurried.value(endless)
+
+
+@pytest.mark.parametrize("limit", [1, 7, 40, 500])
+def test_a_descending_page_is_a_slice_of_the_whole_order(store, make, limit):
+    chance = random.Random(limit)
+    states = [chance.choice(["FINISHED"] * 20 + ["RUNNING"]) for _ in range(200)]
+    history = store(
+        make.attempt(task, state, took=chance.randrange(30)) for task, state in enumerate(states)
+    )
+    question = {"order_by": "-duration_ms", "filters": [("worker_id", "=", "7")]}
+    whole = ids(history, **question)
+    assert ids(history, **question, limit=limit, offset=3) == whole[3 : 3 + limit]

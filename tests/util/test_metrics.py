@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import time
 import urllib.request
 
 import pytest
@@ -102,6 +103,15 @@ def test_every_process_reaches_one_endpoint(start, engine, eventually, request):
     eventually(lambda: total("ray_tasks", Name="count", State="FINISHED") == 10)
     eventually(lambda: total("ray_actors", State="ALIVE") == 1)
     eventually(lambda: total("ray_resources", Name="CPU", State="USED") == 1)
+
+    @sunglint.remote(max_calls=1)
+    def count_and_exit():
+        for _ in range(3):
+            rows.inc(1, {"table": "c"})
+            time.sleep(0.01)  # So that the last two fall in the pause between reports.
+
+    sunglint.get(count_and_exit.remote())
+    eventually(lambda: total("ray_rows_total", table="c") == 3)
 
     sunglint.kill(holder)
     eventually(lambda: total("ray_depth") == 0)

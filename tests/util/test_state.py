@@ -194,6 +194,17 @@ def test_with_the_writer_frozen_the_program_runs_and_a_query_says_it_is_stale(se
     assert counts("work") == {"FINISHED": 1001}
 
 
+def test_after_the_writer_s_death_the_program_runs_and_a_query_says_so(session, eventually):
+    finish([work.remote(0)])
+    assert counts("work") == {"FINISHED": 1}
+    writer_of(session_name()).kill()
+    killed = {"name": session_name(), "state": "KILLED"}.items()
+    eventually(lambda: any(killed <= each.items() for each in state.list_sessions()))
+    sunglint.get(work.remote(1))
+    with pytest.warns(UserWarning, match="writer has stopped"):
+        assert counts("work") == {"FINISHED": 1}
+
+
 def test_a_program_whose_history_cannot_be_written_runs_with_one_warning(tmp_path):
     (tmp_path / "file").touch()
     program = "import sunglint; print(sunglint.get(sunglint.remote(lambda: 7).remote()))"

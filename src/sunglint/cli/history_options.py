@@ -44,7 +44,7 @@ def reading(
     """The history of a session, brought up to date if its engine can be reached."""
     from sunglint.history.reader import History, HistoryError
     from sunglint.history.sessions import find_folder
-    from sunglint.util.state._access import load_objects, not_caught_up
+    from sunglint.util.state._access import WRITER_STOPPED, load_objects, not_caught_up
 
     try:
         with connecting(session) as engine:
@@ -52,6 +52,8 @@ def reading(
             if engine is not None and not engine.sync_history(wait_s):
                 note(not_caught_up(wait_s))
             history = History(find_folder(engine.name if engine else named(session)), timeout)
+            if engine is not None and history.state == "KILLED":
+                note(WRITER_STOPPED)
             if resource is OBJECTS:
                 load_objects(history, engine)
         with history:

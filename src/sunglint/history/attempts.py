@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
 import sqlite3
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-from math import log
 from typing import Any
 
-from sunglint.history.durations import BUCKETS_PER_E, SHORTEST_S
+from msgspec.structs import astuple
+
+from sunglint.history.durations import into_buckets
 from sunglint.history.events import ENDED_STATES, Id, TaskAttempt
 from sunglint.history.schema import OPEN
 from sunglint.history.wire import Dropped
@@ -19,7 +19,6 @@ from sunglint.history.wire import Dropped
 LONGEST_MESSAGE = 32_000
 
 _FIELDS = TaskAttempt.__struct_fields__
-_as_row = operator.attrgetter(*_FIELDS)
 _ROWS_A_STATEMENT = 64  # SQLite before 3.32 takes 999 parameters.
 _KEY = "task_id = ? AND attempt_number = ?"
 _LATEST = "max({0}submitted_at, " + ", ".join(
@@ -92,19 +91,18 @@ def _write_one_by_one(db: sqlite3.Connection, ended: list[TaskAttempt]) -> None:
 
 
 def _count(db: sqlite3.Connection, ended: list[TaskAttempt], sign: int) -> None:
-    kinds: list[tuple[Id, int | str]] = [
-        (each.definition_id, round(log(max(end - start, SHORTEST_S)) * BUCKETS_PER_E))
-        if each.state == "FINISHED" and (start := each.started_at) and (end := each.ended_at)
-        else (each.definition_id, each.state)
-        for each in ended
-    ]
+    seconds: defaultdict[Id, list[float]] = defaultdict(list)
     by_state: Counter[tuple[Id, str]] = Counter()
+    for each in ended:
+        if each.state == "FINISHED" and (start := each.started_at) and (end := each.ended_at):
+            seconds[each.definition_id].append(end - start)
+        else:
+            by_state[each.definition_id, each.state] += 1
     buckets = []
-    for (definition_id, kind), count in Counter(kinds).items():
-        by_state[definition_id, kind if isinstance(kind, str) else "FINISHED"] += sign * count
-        if isinstance(kind, int):
-            buckets.append((definition_id, kind, sign * count))
-    add_ended_counts(db, [(*key, count, 0) for key, count in by_state.items()])
+    for definition_id, durations in seconds.items():
+        by_state[definition_id, "FINISHED"] += len(durations)
+        buckets += [(definition_id, bucket, sign * n) for bucket, n in into_buckets(durations)]
+    add_ended_counts(db, [(*key, sign * count, 0) for key, count in by_state.items()])
     db.executemany(
         "INSERT INTO durations VALUES (?, ?, ?) ON CONFLICT (definition_id, bucket) "
         "DO UPDATE SET total = total + excluded.total",
@@ -119,7 +117,7 @@ def _upsert(db: sqlite3.Connection, attempts: list[TaskAttempt], replace_if: str
     for start in range(0, whole, _ROWS_A_STATEMENT):
         # Binding a value is the main cost, None above all, and neighbours share most of theirs.
         shared, varying, is_shared = [], [], []
-        for column in zip(*map(_as_row, attempts[start : start + _ROWS_A_STATEMENT]), strict=True):
+        for column in zip(*map(astuple, attempts[start : start + _ROWS_A_STATEMENT]), strict=True):
             is_shared.append(column[0] == column[-1] and column.count(column[0]) == len(column))
             if is_shared[-1]:
                 shared.append(column[0])
@@ -127,7 +125,7 @@ def _upsert(db: sqlite3.Connection, attempts: list[TaskAttempt], replace_if: str
                 varying.append(column)
         shared += itertools.chain.from_iterable(zip(*varying, strict=True))
         db.execute(_statement(tuple(is_shared), replace_if), shared)
-    db.executemany(_statement((True,) * len(_FIELDS), replace_if), map(_as_row, attempts[whole:]))
+    db.executemany(_statement((True,) * len(_FIELDS), replace_if), map(astuple, attempts[whole:]))
     return db.total_changes - changes_before
 
 

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+import bisect
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 BUCKETS_PER_E = 50
 SHORTEST_S = 1e-7
+
+
+def into_buckets(seconds: list[float]) -> Iterator[tuple[int, int]]:
+    """Each bucket with its count. Sorting is cheaper than a logarithm for every value."""
+    ordered, start = sorted(seconds), 0
+    while start < len(ordered):
+        bucket = round(math.log(max(SHORTEST_S, ordered[start])) * BUCKETS_PER_E)
+        end = bisect.bisect_left(ordered, math.exp((bucket + 0.5) / BUCKETS_PER_E), start + 1)
+        yield bucket, end - start
+        start = end
 
 
 def percentile(counts: Mapping[int, int], share: float) -> float:

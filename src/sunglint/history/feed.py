@@ -21,7 +21,7 @@ _SOCKET_BYTES = 4 * 2**20
 
 class Received(Struct):
     synced: list[int]
-    """Tokens whose wait is over: what came before them is stored, or counted as dropped."""
+    """Tokens whose wait is over: what came before them is stored, unless a warning said not."""
     warnings: list[str]
     """Show these to the user. A feed gives one in its life."""
     gone: bool

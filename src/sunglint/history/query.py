@@ -57,6 +57,16 @@ def select(resource: Resource, query: Query) -> Sql:
         for join in dict.fromkeys(each.join for each in columns)
         if join
     )
+    if sort_value and direction == "DESC" and query.limit and query.limit + query.offset < 10_000:
+        # Times rise with ids, so each row scanned would displace one from the best so far. Any
+        # rows that fill the page give a floor for it, and the last ones usually give a high one.
+        wanted = query.limit + query.offset
+        floor = (
+            f"(SELECT CASE count(rank) WHEN {wanted} THEN min(rank) END FROM "
+            f"(SELECT {sort_value} AS rank {source} ORDER BY {keys[0]} DESC LIMIT {wanted}))"
+        )
+        source += f" AND ({sort_value} >= {floor} OR {floor} IS NULL)"
+        parameters *= 3
     # Only keys are scanned and sorted. Whole rows are built for one page alone.
     page = (
         f"SELECT {', '.join(keys)}, {sort_value or 'NULL'} AS rank {source} "

@@ -118,7 +118,10 @@ class History:
         with self._explaining_errors():
             cursor = self._db.execute(sql, parameters)
             while rows := cursor.fetchmany(1000):
+                # The time that the caller takes over the rows is not the query's.
+                left = self._deadline - time.monotonic()
                 yield from rows
+                self._deadline = time.monotonic() + left
 
     def value(self, sql: str, parameters: Sequence[Any] = ()) -> Any:
         """The first value of the first row, or None."""

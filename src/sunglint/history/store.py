@@ -35,6 +35,7 @@ class Store:
         self._log_bytes = self._library_events = 0
         self._attempts_at_most = 0
         self._check_disk_at = 0
+        self._restart_wal_at = _LONGEST_WAL_BYTES
         make_private_dir(folder)
         with contextlib.ExitStack() as resources:
             resources.callback(os.close, folders.claim(folder))
@@ -95,8 +96,10 @@ class Store:
                 self._share_disk()
         with contextlib.suppress(FileNotFoundError):
             # A reader that never pauses keeps SQLite from restarting the log by itself.
-            if os.path.getsize(f"{self._path}-wal") > _LONGEST_WAL_BYTES:
-                self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            if (size := os.path.getsize(f"{self._path}-wal")) > self._restart_wal_at:
+                is_held = self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+                # Each try waits for readers, so one that stays must not be waited for each time.
+                self._restart_wal_at = _LONGEST_WAL_BYTES + (size if is_held else 0)
 
     def end_session(self, cleanly: bool) -> None:
         closing.end_session(self._db, cleanly=cleanly, at=time.time())
