@@ -6,10 +6,13 @@ import threading
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import sunglint
 from sunglint import data
 from sunglint.core import session as core_session
+from sunglint.data._ingest import make_shards
 from sunglint.exceptions import ActorDiedError, WorkerCrashedError
 
 
@@ -101,6 +104,45 @@ def test_leaving_a_loop_releases_its_tasks_and_actors(eventually):
             assert batch["id"] == [0]
             break
         eventually(lambda: sunglint.available_resources().get("CPU") == 2)
+
+
+def test_releasing_shards_ends_the_pool_behind_them(eventually):
+    dataset = data.range(99, override_num_blocks=99).map_batches(Same, concurrency=2)
+    shards = make_shards(dataset, 2)
+    paused = iter(shards.iterators[0].iter_rows())
+    assert next(paused) == {"id": 0}
+    eventually(lambda: "CPU" not in sunglint.available_resources())
+    shards.release()
+    eventually(lambda: sunglint.available_resources().get("CPU") == 2)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(
+    rows=st.integers(0, 60),
+    blocks=st.integers(1, 9),
+    budget=st.sampled_from([1, 10**6]),
+    steps=st.lists(
+        st.tuples(st.sampled_from(["add", "odd", "twice", "pool", "limit"]), st.integers(1, 40)),
+        max_size=5,
+    ),
+)
+def test_any_pipeline_gives_what_numpy_gives(rows, blocks, budget, steps):
+    functions = {
+        "add": lambda batch: {"id": batch["id"] + 1},
+        "odd": lambda batch: {"id": batch["id"][batch["id"] % 2 == 1]},
+        "twice": lambda batch: {"id": np.repeat(batch["id"], 2)},
+        "pool": lambda batch: {"id": batch["id"] * 3},
+    }
+    dataset, expected = data.range(rows, override_num_blocks=blocks), np.arange(rows)
+    dataset.context.execution_options.resource_limits.object_store_memory = budget
+    for name, number in steps:
+        if name == "limit":
+            dataset, expected = dataset.limit(number), expected[:number]
+        else:
+            fn = on("actors" if name == "pool" else "tasks", functions[name])
+            dataset = dataset.map_batches(fn, batch_size=number if number < 20 else None)
+            expected = functions[name]({"id": expected})["id"]
+    assert ids(dataset) == expected.tolist()
 
 
 def test_a_dataset_runs_while_a_paused_one_holds_every_cpu():

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from msgspec import structs
 
 import sunglint
 from sunglint import data
@@ -32,9 +33,12 @@ def test_a_datasets_selector_places_its_tasks_pools_and_splits(cluster, tmp_path
         dataset.map_batches(note_node, label_selector={"zone": "a"}).count()
 
 
-def test_a_folder_that_a_node_cannot_see_is_refused_before_anything_is_written(cluster, tmp_path):
-    if core_session.engine().capabilities.shared_disk:
-        pytest.skip("every node of this engine has the same disk")
+def test_a_folder_that_a_node_cannot_see_is_refused_before_anything_is_written(
+    cluster, tmp_path, monkeypatch
+):
+    engine = core_session.engine()
+    separate_disks = structs.replace(engine.capabilities, shared_disk=False)
+    monkeypatch.setattr(type(engine), "capabilities", property(lambda _: separate_disks), False)
     if not os.path.isdir("/proc/self/cwd"):
         pytest.skip("needs a path that differs between processes")
     require_shared_folder(tmp_path, "The folder")

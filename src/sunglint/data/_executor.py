@@ -28,8 +28,11 @@ Pieces = Generator[Piece, None, None]
 _CANCEL_WAIT_S = 5
 
 
-def execute(plan: Node, submitter: Submitter, *, wait_for_cancelled: bool = False) -> Pieces:
-    """Yield the plan's output in order. Closing the generator releases its tasks and pools."""
+def execute(plan: Node, submitter: Submitter, *, writes: bool = False) -> Pieces:
+    """Yield the plan's output in order. Closing the generator releases its tasks and pools.
+
+    A plan that `writes` yields a row for each file, and on failure waits for its tasks to stop.
+    """
     if isinstance(plan, Stored):
         yield from plan.pieces
         return
@@ -51,9 +54,11 @@ def execute(plan: Node, submitter: Submitter, *, wait_for_cancelled: bool = Fals
         raise
     finally:
         ending = [ref for operator in operators for ref in operator.stop()]
-        if ending and wait_for_cancelled:
+        if ending and writes:
             objects.wait(ending, num_returns=len(ending), timeout=_CANCEL_WAIT_S)
         figures = [{"name": each.name, "rows": each.rows_out} for each in operators]
+        if writes and figures:
+            figures[-1]["files"] = figures[-1].pop("rows")
         story.tell(**outcome, operators=figures)
 
 

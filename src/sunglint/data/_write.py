@@ -208,9 +208,7 @@ class Destination:
                 submitter.require_shared_folder(self.staging, "The output folder")
             writing = Map(plan, (step,), compute, request, needs_min_rows=step.min_rows > 0)
             files: list[dict[str, Any]] = []
-            with contextlib.closing(
-                execute(writing, submitter, wait_for_cancelled=True)
-            ) as reports:
+            with contextlib.closing(execute(writing, submitter, writes=True)) as reports:
                 for piece in reports:
                     files += objects.get(piece.ref).slice(piece.start, piece.rows).to_pylist()
             # One file with no rows keeps the schema of an empty dataset.
