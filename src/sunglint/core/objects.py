@@ -39,7 +39,7 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
             timeout = None
     try:
         if isinstance(object_refs, ObjectRef):
-            return session.engine().get((object_refs,), timeout)[0]
+            return (session.current or session.engine()).get((object_refs,), timeout)[0]
         if isinstance(object_refs, list):
             _check_items("get", object_refs, ObjectRef)
             return session.engine().get(object_refs, timeout)

@@ -10,9 +10,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from sunglint.core.labels import Selector
 from sunglint.core.specs import STREAMING, ActorSpec, Environment, GroupSpec, Placement, TaskSpec
 from sunglint.engines.embedded import wire
-from sunglint.engines.embedded.scheduler import Scheduler, objects, signals, tasks
-from sunglint.engines.embedded.scheduler.placement import acquire
+from sunglint.engines.embedded.scheduler import Scheduler, journal, objects, signals, tasks
 from sunglint.engines.embedded.scheduler.model import FAILED, FINISHED, SENT
+from sunglint.engines.embedded.scheduler.placement import acquire
 from sunglint.engines.embedded.scheduler.state import State
 from sunglint.history.events import TaskAttempt
 
@@ -84,7 +84,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     def feed(self, sender, *events):
         """Do what the node's shell does."""
         state = self.state
-        self.scheduler.set_time(self.now, self.now)
+        state.now = state.wall = self.now
         self.scheduler.feed(sender, events)
         while True:
             self.scheduler.decide()
@@ -97,6 +97,7 @@ class SchedulerMachine(RuleBasedStateMachine):
                 self.execute(command)
             if not commands:
                 break
+        journal.successes(state)
         for event in state.history:
             if isinstance(event, TaskAttempt) and event.state in (FINISHED, FAILED):
                 self.attempts_ended[event.task_id, event.attempt_number] += 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import socket
 import subprocess
@@ -27,7 +28,7 @@ def start_session(
 ) -> Link:
     startup.can_fork()  # Refuses a bad setting here, where the user sees the error.
     start = startup.NodeStart(head, can_grow, persistent, temp_dir, registry.folder(), metrics_port)
-    ours, theirs = socket.socketpair()
+    ours, theirs = map(_clear_of_standard_streams, socket.socketpair())
     with theirs:
         process = startup.execute(
             start, [theirs.fileno()], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
@@ -42,7 +43,7 @@ def join_session(address: str) -> Link:
             f"the {registry.SCHEME}... address that `sunglint start` printed."
         )
     path = address.removeprefix(registry.SCHEME)
-    channel = socket.socket(socket.AF_UNIX)
+    channel = _clear_of_standard_streams(socket.socket(socket.AF_UNIX))
     try:
         # Whoever listens there can run code in this process.
         if os.stat(path).st_uid != os.geteuid():
@@ -62,3 +63,11 @@ def find_session(*, name: str | None = None, persistent_only: bool = False) -> L
             except ConnectionError:
                 continue
     return None
+
+
+def _clear_of_standard_streams(channel: socket.socket) -> socket.socket:
+    """In a daemon that has closed descriptors 0 to 2, a new socket would become one of them."""
+    if channel.fileno() > 2:
+        return channel
+    with channel:
+        return socket.socket(fileno=fcntl.fcntl(channel, fcntl.F_DUPFD_CLOEXEC, 3))

@@ -446,7 +446,10 @@ class Framing(Generic[M]):
     def split(self, chunks: list[bytes]) -> tuple[list[M], list[bytes]]:
         """Return the messages of all whole frames, and the chunks that are left over."""
         data = chunks[0]
-        if len(chunks) > 1:
+        if len(chunks) == 1:
+            if len(data) - 4 == int.from_bytes(data[:4], "little"):
+                return self._decode(data[4:]), []
+        else:
             # Joining on every read would make one long frame cost quadratic time.
             if len(data) >= 4 and sum(map(len, chunks)) < 4 + _LENGTH.unpack_from(data)[0]:
                 return [], chunks

@@ -20,7 +20,7 @@ from sunglint.exceptions import PendingCallsLimitExceeded, RayError
 if TYPE_CHECKING:
     from sunglint.engines.embedded.client.engine import EmbeddedEngine
 
-NO_ARGUMENTS = b""
+_NOTHING: tuple[wire.Data | None, tuple[int, ...]] = b"", ()
 _DEFINITIONS_CACHED = 16
 
 
@@ -67,7 +67,9 @@ def submitter(
         if limited is not None:
             _check_pending(limited, spec)
         keep: list[Ref] = []
-        data, dependencies = pack_arguments(engine, spec, args, kwargs, keep)
+        data, dependencies = (
+            pack_arguments(engine, spec, args, kwargs, keep) if args or kwargs else _NOTHING
+        )
         if count == 1:
             task_id = new_id()
             first = results = adopt(task_id, task_id)
@@ -106,14 +108,14 @@ def pack_arguments(
     """Return `(args, kwargs, slots)` in wire form, and the ids of the refs that fill the slots."""
     if not kwargs:
         if not args:
-            return NO_ARGUMENTS, ()
+            return _NOTHING
         if ATOMS.issuperset(map(type, args)):
             data = pickle.dumps((args, kwargs, ()), 5)
             if len(data) <= INLINE_LIMIT:
                 return data, ()
 
     positional, named = list(args), dict(kwargs)
-    given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+    given: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])
     slots = [slot for slot, value in given.items() if isinstance(value, ObjectRef)]
     dependencies = []
     for slot in slots:

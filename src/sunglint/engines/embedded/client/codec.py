@@ -63,7 +63,8 @@ class Codec:
 
     def pickle(self, value: Any, keep: list[Ref]) -> tuple[Pickler, tuple[int, ...]]:
         """The refs inside are added to `keep`, which must outlive the sending of the result."""
-        outer, found = getattr(self._local, "found", None), list[Ref]()
+        outer = getattr(self._local, "found", None)
+        found: list[Ref] = []
         pickler = Pickler()
         try:
             self._local.found = found

@@ -9,6 +9,10 @@ KeyboardInterrupt can be raised between any two bytecodes of the main thread, an
 connection usable. So bytes move between the socket and our buffers within single C calls, as in
 `chunks.extend(map(recv, ...))`, and a message leaves the inbox only after it has been handled.
 Handlers must therefore tolerate seeing a message twice.
+
+A finaliser or a signal handler can also make a remote call in the middle of one of ours, on the
+same thread. So each step of sending or reading first takes a permit: the list that supplies its
+system call's flags. A nested call empties that list, which turns the stale step into nothing.
 """
 
 from __future__ import annotations
@@ -31,6 +35,7 @@ Condition = Callable[[], object]
 
 _FRAMING: wire.Framing[wire.FromNode] = wire.Framing(wire.FromNode)
 _READ_SIZE = (65536,)
+_DONT_WAIT = int(socket.MSG_DONTWAIT)
 _TICK_S = 0.005
 _LONGEST_POLL_S = 3600.0
 
@@ -44,7 +49,7 @@ class Connection:
         handlers: dict[type, Callable[[Any], None]],
         on_end: Callable[[], None],
     ) -> None:
-        channel.setblocking(True)  # The program may have set a default timeout.
+        channel.setblocking(True)  # Undoes a default timeout. Each call says not to wait.
         self.ended = False
         self.forked = False
         """This is a child's copy of its parent's connection."""
@@ -55,11 +60,12 @@ class Connection:
         self._channel = channel
         self._handlers = handlers
         self._on_end = on_end
-        self._poll = select.poll()
-        self._poll.register(channel, select.POLLIN)
+        self._poll = self._new_poll(select.POLLIN)
+        self._send_permit: list[int] = []
+        self._read_permit: list[int] = []
         self._outbox: deque[tuple[bytes, list[int]]] = deque()
         self._received: tuple[deque[wire.FromNode], list[bytes]] = (deque(), [])
-        self._parsed = True
+        self._unparsed = False
         self._reading = threading.RLock()
         self._sleepers: dict[threading.Lock, Condition] = {}
         self._turns = 0
@@ -76,32 +82,32 @@ class Connection:
         outbox = self._outbox
         if messages:
             outbox.append((wire.frame(messages), []))
-        try:
-            while outbox:
+        self._send_permit.clear()
+        while outbox:
+            permit = self._send_permit = [_DONT_WAIT]
+            try:
                 data, sent = outbox[0]
                 rest = memoryview(data)[sum(sent) :] if sent else data
-                sent.extend(map(self._channel.send, (rest,)))
-                if sent[-1] == len(rest):
+                sent.extend(map(self._channel.send, (rest,), permit))
+                if permit and sent[-1] == len(rest) and permit:
                     outbox.popleft()
-        except (BrokenPipeError, ConnectionResetError):
-            outbox.clear()
-        except OSError:
-            if not self.ended:
-                raise
-            outbox.clear()
+            except IndexError:  # A nested call has sent everything.
+                pass
+            except BlockingIOError:
+                self._new_poll(select.POLLOUT).poll(1000)
+            except OSError as error:
+                if not (self.ended or isinstance(error, ConnectionError)):
+                    raise
+                outbox.clear()
 
     def wait(self, condition: Condition, timeout: float | None = None) -> bool:
         """Wait until the condition holds, the time is up or the connection ends. Return whether
         it holds. Other threads evaluate it too, so it must be quick and have no effects."""
-        if condition():
-            return True
         deadline = None if timeout is None else time.monotonic() + timeout
         while not self.ended:
             try:
                 if self._reading.acquire(False):
-                    while not (condition() or self.ended) and self._read(deadline):
-                        pass
-                    break
+                    return self._lead(condition, deadline)
             finally:
                 try:  # noqa: SIM105 - an interrupt could strike inside `suppress`.
                     self._reading.release()
@@ -114,6 +120,31 @@ class Connection:
             if condition() or (deadline is not None and time.monotonic() >= deadline):
                 break
         return bool(condition())
+
+    def _lead(self, condition: Condition, deadline: float | None) -> bool:
+        nested = False
+        if self._read_permit:
+            nested = True
+            self._read_permit.clear()
+            self._poll = self._new_poll(select.POLLIN)
+        try:
+            while True:
+                permit = self._read_permit = [_DONT_WAIT]
+                if condition():
+                    return True
+                if self.ended or not self._read(deadline, permit):
+                    return bool(condition())
+        finally:
+            self._read_permit.clear()
+            if nested:  # The call beneath us may be asleep, waiting for what we have just read.
+                self._read_permit = [_DONT_WAIT]
+                with self.sending:
+                    self.send([wire.Ping(-1)])
+
+    def _new_poll(self, event: int) -> select.poll:
+        poll = select.poll()
+        poll.register(max(self._channel.fileno(), 0), event)
+        return poll
 
     def nudge(self) -> None:
         """Have the background thread look again at whether it is needed."""
@@ -139,30 +170,36 @@ class Connection:
         finally:
             self._sleepers.pop(alarm, None)
 
-    def _read(self, deadline: float | None) -> bool:
+    def _read(self, deadline: float | None, permit: list[int]) -> bool:
         """Handle what has arrived, or what arrives first. Return False if the time is up."""
         inbox, chunks = self._received
         if not inbox:
-            if self._parsed:
-                if deadline is not None:
+            if not self._unparsed:
+                if deadline is None:
+                    self._poll.poll()
+                else:
                     left = deadline - time.monotonic()
                     if not self._poll.poll(min(max(left, 0), _LONGEST_POLL_S) * 1000):
                         return left > _LONGEST_POLL_S
-                self._parsed = False
+                self._unparsed = True
                 try:
-                    chunks.extend(map(self._channel.recv, _READ_SIZE))
-                except ConnectionError:
+                    chunks.extend(map(self._channel.recv, _READ_SIZE, permit))
+                except BlockingIOError:
+                    pass
+                except OSError as error:
+                    if not (self.ended or isinstance(error, ConnectionError)):
+                        raise  # It came from a signal handler.
                     chunks.append(b"")
-                except OSError:  # Closed by another thread, or raised by a signal handler.
-                    if not self.ended:
-                        raise
             if chunks and not chunks[-1]:
                 self._end()
             elif chunks:
                 messages, rest = _FRAMING.split(chunks)
-                inbox = deque(messages)
-                self._received = inbox, rest
-            self._parsed = True
+                received = deque(messages), rest
+                if not permit:
+                    return True
+                self._received = received
+                inbox = received[0]
+            self._unparsed = False
         handlers = self._handlers
         while inbox:
             message = inbox[0]
@@ -194,9 +231,7 @@ class Connection:
                     self._dormant = False
                     try:
                         self._wake_sleepers()  # An interrupted reader may not have.
-                        self._read(None)
-                        while not self.ended and (self._is_needed() or self._poll.poll(0)):
-                            self._read(None)
+                        self._lead(self._enough_for_now(), None)
                     finally:
                         self._reading.release()
                 else:
@@ -204,6 +239,11 @@ class Connection:
                 self._stand_by()
         finally:
             self._end()
+
+    def _enough_for_now(self) -> Condition:
+        """Holds once something has been read, nothing more has arrived, and nobody waits."""
+        before = self._received
+        return lambda: not (self._received is before or self._is_needed() or self._poll.poll(0))
 
     def _stand_by(self) -> None:
         """Stay out of the way for as long as other threads keep taking turns to read."""

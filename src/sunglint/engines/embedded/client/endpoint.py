@@ -45,10 +45,6 @@ class Endpoint:
         }
         self.connection = Connection(channel, self._handlers, self._on_end)
 
-    def send(self, message: wire.ToNode) -> None:
-        with self.connection.sending:
-            self.connection.send([message])
-
     def ask(self, request: wire.Request, answer_type: type[T], timeout: float | None = None) -> T:
         """Send a request, and return its answer. Its `number` is filled in here."""
         request.number = next(self._request_numbers)
@@ -118,7 +114,7 @@ class Endpoint:
         replies = self._replies
         replies[number] = None
         try:
-            self.send(message)
+            self._send_request(message)
             self.connection.wait(lambda: replies.get(number), timeout)
         finally:
             reply = replies.pop(number)
@@ -129,6 +125,10 @@ class Endpoint:
         if reply.failure is not None:
             raise errors.to_raise(reply.failure)
         return reply
+
+    def _send_request(self, request: wire.ToNode) -> None:
+        with self.connection.sending:
+            self.connection.send([request])
 
     def _on_reply(self, reply: wire.Reply) -> None:
         if reply.number in self._replies:

@@ -76,20 +76,26 @@ class EmbeddedEngine(Endpoint):
         return next(iter([*itertools.islice(self._ids, count)]))
 
     def send(self, message: wire.ToNode) -> None:
-        with self.connection.sending:
-            if self.table.has_changes():
-                counts = self.table.take_changes()
-                self.connection.send([counts, message])
-                self.table.sent(counts)
-            else:
+        """New holds must go first. Releases can wait, and are cheaper in batches."""
+        if self.table.gained:
+            self.flush(message)
+        else:
+            with self.connection.sending:
                 self.connection.send([message])
 
-    def flush(self) -> None:
+    def flush(self, *messages: wire.ToNode) -> None:
+        """Send all changes in what this process holds, and then the messages."""
         with self.connection.sending:
             counts = self.table.take_changes()
-            self.connection.send([counts] if counts.held or counts.released else [])
-            if counts.held or counts.released:
+            if counts.held or counts.released or counts.errors_seen or counts.inherited:
+                self.connection.send([counts, *messages])
                 self.table.sent(counts)
+            else:
+                self.connection.send([*messages])
+
+    def _send_request(self, request: wire.ToNode) -> None:
+        # The answer may depend on what has been released: a free segment, a free name.
+        self.flush(request)
 
     # What a worker does differently.
 

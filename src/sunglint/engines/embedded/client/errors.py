@@ -38,6 +38,8 @@ def _build(error: wire.Error) -> BaseException:
             return unavailable
         case "TaskCancelledError":
             return exceptions.TaskCancelledError(TaskID(subject), error.text)
+        case "SessionEnded":
+            return exceptions.RaySystemError(error.text)
         case "JobEnded":
             return exceptions.OwnerDiedError(error.text)
     kind: type[Exception] = getattr(exceptions, error.kind, None) or getattr(builtins, error.kind)

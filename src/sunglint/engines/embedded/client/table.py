@@ -45,7 +45,7 @@ class Table:
         self._listening = threading.RLock()
         self.errors_seen: deque[int] = deque()
         self.inherited: deque[int] = deque()
-        self._gained: deque[int] = deque()
+        self.gained: deque[int] = deque()
         self._dropped: SimpleQueue[Cell | None] = SimpleQueue()
         self._drop = self._dropped.put
         self._collected: deque[Cell] = deque()
@@ -76,14 +76,11 @@ class Table:
             old = self.cells.get(object_id)
             ref: Ref | None = None if old is None else old()
             if ref is None:
-                self._gained.append(object_id)
+                self.gained.append(object_id)
                 self.unwatched.add(object_id)
                 ref = self.adopt(object_id, task_id)
             ref._task = ref._task or task_id  # A view's hold does not know the task.
             return ref
-
-    def has_changes(self) -> bool:
-        return bool(self._gained or self._collected or self.inherited or self._dropped.qsize())
 
     def take_changes(self) -> wire.Counts:
         """Call this with the connection's sending lock held, and send the result first."""
@@ -108,11 +105,11 @@ class Table:
         if self.streams:
             for object_id in released:
                 self.streams.pop(object_id, None)
-        return wire.Counts([*self._gained], released, [*self.errors_seen], [*self.inherited])
+        return wire.Counts([*self.gained], released, [*self.errors_seen], [*self.inherited])
 
     def sent(self, counts: wire.Counts) -> None:
         for ids, queue in (
-            (counts.held, self._gained),
+            (counts.held, self.gained),
             (counts.errors_seen, self.errors_seen),
             (counts.inherited, self.inherited),
         ):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -22,10 +23,11 @@ def get(engine: EmbeddedEngine, refs: Sequence[Ref], timeout: float | None) -> l
             raise stale_ref()
         cell = ref._cell
         if cell.value is None:
-            _fetch(engine, refs, timeout)
+            if engine.table.unwatched:
+                _fetch(engine, refs, timeout)
             if not engine.block_until(lambda: cell.value is not None, timeout):
                 raise GetTimeoutError(f"get() timed out after {timeout:g} s.")
-        return [engine.load(ref)]
+        return [pickle.loads(value) if type(value := cell.value) is bytes else engine.load(ref)]
 
     _check_session(engine, refs)
     _fetch(engine, refs, timeout)

@@ -17,6 +17,7 @@ M = TypeVar("M")
 _READ = select.POLLIN
 _WRITE = select.POLLOUT
 _READ_SIZE = 65536
+_DONT_WAIT = int(socket.MSG_DONTWAIT)
 _READS_PER_TURN = 16
 _MESSAGES_PER_FRAME = 512
 
@@ -54,7 +55,7 @@ class Poller:
 
     def wait(self, seconds: float | None) -> list[tuple[int, int]]:
         if self._is_epoll:
-            return self._poll.poll(seconds, 256)  # type: ignore[call-arg]
+            return self._poll.poll(seconds, 32)  # type: ignore[call-arg]
         return self._poll.poll(None if seconds is None else seconds * 1000)
 
     def serve(self, ready: list[tuple[int, int]]) -> None:
@@ -82,9 +83,10 @@ class Peer(Generic[M]):
 
     def receive(self) -> list[M]:
         unread = self._unread
-        for _ in range(_READS_PER_TURN):
+        reads_left = _READS_PER_TURN
+        while reads_left := reads_left - 1:
             try:
-                chunk = self.channel.recv(_READ_SIZE, socket.MSG_DONTWAIT)
+                chunk = self.channel.recv(_READ_SIZE, _DONT_WAIT)
             except BlockingIOError:
                 break
             except OSError:
@@ -103,10 +105,20 @@ class Peer(Generic[M]):
 
     def send(self, messages: list[Struct]) -> None:
         was_waiting = bool(self._unsent)
-        for first in range(0, len(messages), _MESSAGES_PER_FRAME):
-            data = wire.frame(messages[first : first + _MESSAGES_PER_FRAME])
-            self._unsent.append(data)
-            self.backlog += len(data)
+        if len(messages) <= _MESSAGES_PER_FRAME and not was_waiting:
+            data = wire.frame(messages)
+            try:
+                sent = self.channel.send(data)
+            except OSError:
+                sent = 0
+            if sent == len(data):
+                return
+            frames = [data[sent:]]
+        else:
+            firsts = range(0, len(messages), _MESSAGES_PER_FRAME)
+            frames = [wire.frame(messages[i : i + _MESSAGES_PER_FRAME]) for i in firsts]
+        self._unsent += frames
+        self.backlog += sum(map(len, frames))
         if not was_waiting:
             self._write()
             if self._unsent:

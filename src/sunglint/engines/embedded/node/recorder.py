@@ -16,7 +16,6 @@ from sunglint.engines.embedded.scheduler.state import State
 from sunglint.history import events
 from sunglint.history.feed import Feed
 
-BATCH_EVENTS = 2_000
 _PATIENCE_S = 2.0
 
 

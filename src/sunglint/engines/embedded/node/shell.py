@@ -16,12 +16,13 @@ from sunglint.engines.embedded import fork_server, registry, startup, wire
 from sunglint.engines.embedded.node import folders as session_folders
 from sunglint.engines.embedded.node.inventory import Inventory
 from sunglint.engines.embedded.node.poller import Peer, Poller
-from sunglint.engines.embedded.node.recorder import BATCH_EVENTS, Recorder
+from sunglint.engines.embedded.node.recorder import Recorder
 from sunglint.engines.embedded.node.spawner import Spawner
 from sunglint.engines.embedded.node.worker_link import FRAMING, WorkerLink
 from sunglint.engines.embedded.scheduler import Scheduler, signals
 from sunglint.engines.embedded.scheduler.state import State
 
+_HOUR_S = 3600.0
 _STOP_GRACE_S = 5.0
 _SILENT_WORKER_S = 10.0
 _MOST_UNSHOWN_BYTES = 64 << 20
@@ -44,7 +45,7 @@ class Shell:
         state = State(os.uname().nodename, folders.memory, folders.session, budget, start.can_grow)
         self._state = state
         self._scheduler = Scheduler(state)
-        self._scheduler.set_time(time.monotonic(), time.time())
+        state.now, state.wall = time.monotonic(), time.time()
         self._head_id = state.new_number()
         self._scheduler.add_node(self._inventory.describe(self._head_id, start.head))
 
@@ -74,11 +75,15 @@ class Shell:
         state, poller, scheduler = self._state, self._poller, self._scheduler
         state.after(1.0, lambda state: session_folders.sweep(self._folders))
         while self._stop_reason is None or (state.workers and state.now < self._stop_deadline):
-            due = state.next_timer()
-            ready = poller.wait(None if due is None else min(max(due - time.monotonic(), 0), 3600))
-            scheduler.set_time(time.monotonic(), time.time())
+            left = state.next_timer - time.monotonic()
+            ready = poller.wait(0 if left < 0 else left if left < _HOUR_S else _HOUR_S)
+            state.now, state.wall = time.monotonic(), time.time()
             poller.serve(ready)
-            self._act()
+            scheduler.decide()
+            while state.commands:
+                self._execute_commands()
+                scheduler.decide()
+            self._deliver()
         self._close(self._stop_reason)
 
     def abandon(self, reason: str) -> None:
@@ -223,23 +228,14 @@ class Shell:
 
     # The scheduler's outputs.
 
-    def _act(self) -> None:
-        state = self._state
-        while True:
-            self._scheduler.decide()
-            if not state.commands:
-                self._deliver()
-                break
-            commands, state.commands = state.commands, []
-            for command in commands:
-                if isinstance(command, signals.Spawn):
-                    self._spawn(command)
-            self._deliver()
-            for command in commands:
-                self._execute(command)
-        if len(state.history) >= BATCH_EVENTS:
-            self._recorder.write()
-            self._deliver()
+    def _execute_commands(self) -> None:
+        commands, self._state.commands = self._state.commands, []
+        for command in commands:
+            if isinstance(command, signals.Spawn):
+                self._spawn(command)
+        self._deliver()
+        for command in commands:
+            self._execute(command)
 
     def _deliver(self) -> None:
         state = self._state

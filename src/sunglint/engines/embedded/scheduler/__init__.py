@@ -36,15 +36,14 @@ from sunglint.engines.embedded.scheduler.model import (
 )
 from sunglint.engines.embedded.scheduler.state import State
 
+_BATCH_EVENTS = 2_000
+
 
 class Scheduler:
     """Owned by one thread."""
 
     def __init__(self, state: State) -> None:
         self.state = state
-
-    def set_time(self, now: float, wall: float) -> None:
-        self.state.now, self.state.wall = now, wall
 
     def add_node(self, event: signals.NodeAdded) -> None:
         nodes.add(self.state, event)
@@ -72,7 +71,8 @@ class Scheduler:
 
     def decide(self) -> None:
         state = self.state
-        state.run_due_timers()
+        if state.next_timer <= state.now:
+            state.run_due_timers()
         while True:
             if (
                 state.unguarded
@@ -89,8 +89,12 @@ class Scheduler:
                 dispatch.dispatch(state, contended)
             if state.queues or state.pending_groups:
                 state.ensure(waiting.CHECK_S, waiting.check)
-        if (state.unrecorded or state.history) and _write_journal not in state.recurring:
-            state.ensure(journal.INTERVAL_S, _write_journal)
+        if _write_journal not in state.recurring:
+            if state.unrecorded or state.succeeded or state.history:
+                state.ensure(journal.INTERVAL_S, _write_journal)
+        elif len(state.succeeded) + len(state.history) >= _BATCH_EVENTS:
+            journal.successes(state)
+            state.commands.append(signals.WriteHistory())
 
     def update_history(self) -> None:
         """Bring `State.history` fully up to date."""
@@ -147,6 +151,13 @@ def _on_submit(state: State, client: Client, message: wire.Submit) -> None:
         actors.on_call(state, client, message)
     else:
         tasks.on_submit(state, client, message)
+        if message.dependencies:
+            dispatch.refuse_early(state, message.id)
+
+
+def _on_create_actor(state: State, client: Client, request: wire.CreateActor) -> None:
+    actors.on_create(state, client, request)
+    dispatch.refuse_early(state, request.constructor.id)
 
 
 def _on_finished(state: State, client: Client, report: wire.Finished) -> None:
@@ -178,7 +189,7 @@ _HANDLERS: dict[type, Callable[[State, Client, Any], None]] = {
     wire.ForceCancel: endings.on_force_cancel,
     wire.Blocked: dispatch.on_blocked,
     wire.Started: workers.on_started,
-    wire.CreateActor: actors.on_create,
+    wire.CreateActor: _on_create_actor,
     wire.FindActor: actors.on_find,
     wire.ListActorNames: lambda state, client, ask: state.reply(client, ask, [*state.actor_names]),
     wire.Kill: actors.on_kill,

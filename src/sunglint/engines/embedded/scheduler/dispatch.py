@@ -35,12 +35,12 @@ def dispatch(state: State, contended: bool) -> None:
         queues.sort(key=lambda queue: (-queue.shape.depth, queue.tasks[0].ready_at))
     for queue in queues:
         fresh = _start_tasks(state, queue)
-        if _head(queue) is not None and _check_possible(state, queue):
+        if queue.tasks and _head(queue) and _check_possible(state, queue):
             if not queue.shape.for_actor:
                 candidates = fresh if contended else state.leased.values()
                 _pipeline(state, queue, [w for w in candidates if w.shape == queue.shape])
             contended = True
-        if _head(queue) is None:
+        if not (queue.tasks and _head(queue)):
             del state.queues[queue.shape]
 
 
@@ -55,7 +55,7 @@ def _head(queue: Queue) -> Task | None:
 
 def _start_tasks(state: State, queue: Queue) -> list[Worker]:
     shape, fresh = queue.shape, []
-    while (task := _head(queue)) and (grant := placement.acquire(state, shape)):
+    while queue.tasks and (task := _head(queue)) and (grant := placement.acquire(state, shape)):
         launch = workers.launch_for(shape, grant)
         if shape.for_actor:
             worker = workers.spawn(state, launch, for_actor=True)
@@ -87,6 +87,15 @@ def _check_possible(state: State, queue: Queue) -> bool:
                     break
                 tasks.fail(state, task, error)
     return queue.possible
+
+
+def refuse_early(state: State, task_id: int) -> None:
+    """A task that can never run should say so now, and not when its arguments are ready."""
+    task = state.tasks.get(task_id)
+    if task is None or not task.missing or diagnosis.can_run(state, task.shape):
+        return
+    if error := diagnosis.hopeless(state, task.shape, describe(task)):
+        tasks.fail(state, task, error)
 
 
 def describe(task: Task) -> str:
@@ -145,7 +154,7 @@ def on_finished(state: State, worker: Worker, task: Task, report: wire.Finished)
             workers.dismiss(state, worker)
     elif task.stream is None:
         # Quick to rise and slow to fall: pipelining a slow task costs more than not pipelining.
-        seconds = max(report.ended_at - report.started_at, 1e-6)
+        seconds = abs(report.ended_at - report.started_at) + 1e-6
         if definition.measured and seconds < definition.seconds:
             seconds = (seconds + definition.seconds) / 2
         definition.seconds, definition.measured = seconds, True
@@ -154,7 +163,8 @@ def on_finished(state: State, worker: Worker, task: Task, report: wire.Finished)
         tasks.enqueue(state, task, first=True)
     if not worker.tasks:
         workers.end_lease(state, worker)
-    state.should_dispatch = True
+    elif state.queues:
+        state.should_dispatch = True
 
 
 def on_blocked(state: State, client: Client, message: wire.Blocked) -> None:

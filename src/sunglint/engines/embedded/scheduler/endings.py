@@ -97,7 +97,9 @@ def on_left(state: State, client: Client, event: signals.Left) -> None:
 
 def end_scope(state: State, scope: Job | Actor | None, cause: str) -> None:
     """End all that belongs to a job or a detached actor; with None, everything."""
-    why = wire.Failure("JobEnded", f"The task did not finish: {cause}.")
+    why = wire.Failure(
+        "SessionEnded" if scope is None else "JobEnded", f"The task did not finish: {cause}."
+    )
     doomed = {
         actor: None
         for actor in state.actors.values()

@@ -73,7 +73,7 @@ def _reserve(state: State, group: Group, plan: dict[int, int]) -> None:
         group.pools[index] = Pool(node_id, dict(grant.needs), dict(grant.gpus))
     move(group, GROUP_MOVES, CREATED)
     del state.pending_groups[group.id]
-    state.layout += 1
+    state.layout_changed()
     journal.group(state, group)
     _answer_waiters(state, group)
 
@@ -121,7 +121,7 @@ def remove(state: State, group: Group) -> None:
     state.removed_groups.append(group.id)
     if len(state.removed_groups) > _REMOVED_KEPT:
         del state.groups[state.removed_groups.popleft()]
-    state.layout += 1
+    state.layout_changed()
     state.should_dispatch = True
 
 

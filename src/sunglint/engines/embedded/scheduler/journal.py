@@ -1,7 +1,7 @@
 """Turns the scheduler's records into history events.
 
-An attempt that ends is written at once. An open one is written only after it has been open for
-a while, so a short task costs one event.
+An open attempt is written only after it has been open for a while, so a short task costs one
+event.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from sunglint.engines.embedded import wire
 from sunglint.engines.embedded.scheduler.capacity import to_amounts
 from sunglint.engines.embedded.scheduler.model import (
     CREATING,
+    FINISHED,
     SENT,
     WAITING,
     Actor,
@@ -45,6 +46,7 @@ _ERROR_TYPES = {
     "ActorPlacementGroupRemoved": "ACTOR_PLACEMENT_GROUP_REMOVED",
     "RuntimeEnvSetupError": "RUNTIME_ENV_SETUP_FAILED",
     "JobEnded": "JOB_ENDED",
+    "SessionEnded": "JOB_ENDED",
 }
 
 
@@ -83,8 +85,15 @@ def attempt(
     state.history.append(event)
 
 
+def successes(state: State) -> None:
+    for task in state.succeeded:
+        attempt(state, task, FINISHED, task.ended_at)
+    state.succeeded.clear()
+
+
 def open_attempts(state: State, *, everything: bool) -> None:
     """Write the open attempts that have changed. Unless `everything`, the young ones wait."""
+    successes(state)
     for worker in state.workers.values():
         if worker.tasks and worker.started:
             note_running(state, worker)

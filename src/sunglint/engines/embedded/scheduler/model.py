@@ -189,6 +189,7 @@ class Task(Record, gc=False):
     ready_at: float | None = None
     sent_at: float | None = None
     started_at: float | None = None
+    ended_at: float | None = None
     cancelled: wire.Failure | None = None
     force: bool = False
     stream: Stream | None = None

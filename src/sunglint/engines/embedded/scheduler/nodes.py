@@ -60,7 +60,7 @@ def _lose(state: State, node: Node) -> None:
 
 def _changed(state: State, node: Node, message: str | None = None) -> None:
     journal.node(state, node, message)
-    state.layout += 1
+    state.layout_changed()
     state.should_dispatch = True
     waiters, state.node_waiters = state.node_waiters, []
     for client, object_id in waiters:

@@ -11,6 +11,7 @@ from sunglint.engines.embedded.scheduler.model import Group, Shape
 from sunglint.engines.embedded.scheduler.state import State
 
 _SEARCH_STEPS = 20_000
+_SHAPES_CACHED = 1_000
 
 
 class SearchTooLong(Exception):
@@ -18,7 +19,13 @@ class SearchTooLong(Exception):
 
 
 def acquire(state: State, shape: Shape) -> Grant | None:
-    for pool in allowed_pools(state, shape):
+    if (pools := state.pools_by_shape.get(shape)) is None:
+        pools = allowed_pools(state, shape)
+        if not shape.placement.spread:
+            if len(state.pools_by_shape) >= _SHAPES_CACHED:
+                state.pools_by_shape.clear()
+            state.pools_by_shape[shape] = pools
+    for pool in pools:
         if grant := pool.take(shape.needs):
             if shape.placement.spread:
                 state.spread_turn = pool.node_id

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
 from sunglint.engines.embedded import wire
 from sunglint.engines.embedded.scheduler import signals
+from sunglint.engines.embedded.scheduler.capacity import Pool
 from sunglint.engines.embedded.scheduler.model import (
     Actor,
     Client,
@@ -43,6 +45,7 @@ class State:
         self.nodes: dict[int, Node] = {}
         self.layout = 0
         """Goes up whenever nodes or bundles come or go."""
+        self.pools_by_shape: dict[Shape, list[Pool]] = {}
         self.node_waiters: list[tuple[Client, int]] = []
         self.spread_turn = 0
         self.groups: dict[int, Group] = {}
@@ -81,18 +84,25 @@ class State:
         self.tickets: defaultdict[int, list[int]] = defaultdict(list)
         self.commands: list[signals.Command] = []
         self.history: list[Event] = []
+        self.succeeded: list[Task] = []
+        """Tasks that are not yet in `history`. Making events in batches is much cheaper."""
         self.unrecorded: dict[int, Task] = {}
         """Open tasks that have changed since the history last heard of them."""
 
         self._last_number = 0
         self._timers: list[tuple[float, int, Timer, tuple[Any, ...]]] = []
         self._timers_set = 0
+        self.next_timer = math.inf
         self.recurring: set[Timer] = set()
 
     def new_number(self) -> int:
         """An id for a client or a node."""
         self._last_number += 1
         return self._last_number
+
+    def layout_changed(self) -> None:
+        self.layout += 1
+        self.pools_by_shape.clear()
 
     def warn(self, job: Job, text: str) -> None:
         self.outbox[job.id].append(wire.Notice(text))
@@ -106,6 +116,7 @@ class State:
     def after(self, seconds: float, timer: Timer, *args: Any) -> None:
         self._timers_set += 1
         heapq.heappush(self._timers, (self.now + seconds, self._timers_set, timer, args))
+        self.next_timer = self._timers[0][0]
 
     def ensure(self, seconds: float, timer: Timer) -> None:
         """Set a timer unless it is set already."""
@@ -118,6 +129,4 @@ class State:
             _, _, timer, args = heapq.heappop(self._timers)
             self.recurring.discard(timer)
             timer(self, *args)
-
-    def next_timer(self) -> float | None:
-        return self._timers[0][0] if self._timers else None
+        self.next_timer = self._timers[0][0] if self._timers else math.inf

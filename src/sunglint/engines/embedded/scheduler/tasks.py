@@ -246,11 +246,15 @@ def _end(state: State, task: Task, end: str, ended_at: float, error: wire.Error 
     move(task, TASK_MOVES, end)
     del state.tasks[task.id]
     state.unrecorded.pop(task.id, None)
-    journal.attempt(state, task, end, ended_at, error)
+    if error is None:
+        task.ended_at = ended_at
+        state.succeeded.append(task)
+    else:
+        journal.attempt(state, task, end, ended_at, error)
     task.caller.open_tasks -= 1
     if task.parent_id and (parent := state.tasks.get(task.parent_id)) and parent.children:
         parent.children.pop(task.id, None)
-    task.worker = task.children = None
+    task.children = None
     actor = task.actor
     if actor is not None and actor.id == task.id:
         return  # The actor keeps its constructor's inputs, to restart with.

@@ -80,7 +80,8 @@ def release_grant(state: State, worker: Worker) -> None:
     if worker.grant is not None:
         worker.grant.release()
         worker.grant = None
-        state.should_dispatch = True
+        if state.queues or state.pending_groups:
+            state.should_dispatch = True
 
 
 def dismiss(state: State, worker: Worker, why: wire.Failure = RETIRED) -> None:

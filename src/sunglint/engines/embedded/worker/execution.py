@@ -40,7 +40,8 @@ class Executor:
 
     def run(self, call: Call) -> None:
         """Run a call to its end on this thread. SystemExit passes through."""
-        started_at, keep = time.time(), list[Ref]()
+        started_at = time.time()
+        keep: list[Ref] = []
         running.set(call)
         try:
             report = self.succeeded(call, self._invoke(call), started_at, keep)
@@ -63,10 +64,11 @@ class Executor:
             if call.cancelled:
                 raise KeyboardInterrupt
             result = function(*args, **kwargs)
-            if call.definition.spec.num_returns == STREAMING:
+            count = call.definition.spec.num_returns
+            if count == STREAMING:
                 self._stream(call, result)
                 return None
-            return list(result) if inspect.isgenerator(result) and _several(call) else result
+            return list(result) if count > 1 and inspect.isgenerator(result) else result
         finally:
             self.interruptible = None
 
@@ -177,9 +179,8 @@ class Executor:
         return report
 
     def report(self, report: wire.Finished) -> None:
-        self.calls.pop(report.task, None)
-        self.engine.send(report)
-
-
-def _several(call: Call) -> bool:
-    return call.definition.spec.num_returns > 1
+        call = self.calls.pop(report.task, None)
+        if call is not None and call.run.dependencies:
+            self.engine.flush(report)  # So that its arguments are free when its result is seen.
+        else:
+            self.engine.send(report)

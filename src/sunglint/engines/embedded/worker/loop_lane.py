@@ -61,7 +61,8 @@ class LoopLane:
     async def _run(self, call: Call) -> None:
         executor, task = self._executor, asyncio.current_task()
         assert task is not None
-        started_at, keep = time.time(), list[Ref]()
+        started_at = time.time()
+        keep: list[Ref] = []
         running.set(call)
         try:
             call.interrupt = lambda: self._from_any_thread(task.cancel)

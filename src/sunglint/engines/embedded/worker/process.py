@@ -111,7 +111,7 @@ class Worker:
                 for _ in range(arrived):
                     self._drop(inbox.popleft())
                 continue
-            while self._await_call() and inbox[0].run.ticket != ticket:
+            while (inbox or self._await_call()) and inbox[0].run.ticket != ticket:
                 self._drop(inbox.popleft())
             if inbox:
                 engine.main_call = inbox.popleft()
@@ -141,12 +141,12 @@ class Worker:
         self.executor.instance = None
 
     def _await_call(self) -> bool:
-        if not self._inbox:
+        if not (self._inbox or self._dismissed):
             self.engine.connection.wait(self._has_news)
-        return bool(self._inbox) and not self._dismissed
+        return not self._dismissed and len(self._inbox) > 0
 
-    def _has_news(self) -> bool:
-        return bool(self._inbox) or self._dismissed
+    def _has_news(self) -> object:
+        return self._inbox or self._dismissed
 
     def _drop(self, call: Call) -> None:
         if self.executor.calls.get(call.run.task) is call:
