@@ -6,10 +6,10 @@ import pickle
 import re
 from typing import NamedTuple
 
-import cloudpickle
 from ray import exceptions as rays
 
 from sunglint import exceptions as ours
+from sunglint.core import pickling
 from sunglint.engines.ray import internals
 
 MISMATCH = "Sunglint cannot run on this node"
@@ -54,7 +54,7 @@ class Failure(Exception):
 
     @classmethod
     def of(cls, error: ours.RayError) -> Failure:
-        return cls(str(error), cloudpickle.dumps(error))
+        return cls(str(error), pickling.dumps(error))
 
     def __str__(self) -> str:
         return str(self.args[0])

@@ -16,7 +16,6 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, NamedTuple
 
-import cloudpickle
 import msgspec
 from ray.exceptions import AsyncioActorExit
 
@@ -73,6 +72,7 @@ class _Host:
         actor_id = internals.current_actor_id()
         header = _decode(args[0])
         assert header.actor is not None
+        internals.allow_get_in_async_actor()
         restarts = internals.current_restarts(actor_id)
         scope.resident = Resident(actor_id, header.actor, header.spec, restarts)
         attempt = _Attempt(args[0], (actor_id, restarts))
@@ -213,10 +213,20 @@ class _Attempt:
         call = self.call
         reporter = call.scope.reporter
         if reporter.active and call.header.spec.record:
-            actor_id = scope.resident and scope.resident.actor_id
-            where = call.header.definition_id, reporter.worker_id, actor_id
-            outcome = ended_at, error_type, text, retried
-            reporter.ran.append(Ran(call.task_id, call.attempt, *where, call.started_at, *outcome))
+            reporter.ran.append(
+                Ran(
+                    call.task_id,
+                    call.attempt,
+                    call.header.definition_id,
+                    reporter.worker_id,
+                    scope.resident.actor_id if scope.resident else None,
+                    call.started_at,
+                    ended_at,
+                    error_type,
+                    text,
+                    retried,
+                )
+            )
             reporter.wake()
 
 
@@ -235,7 +245,7 @@ def _is_last_call(spec: TaskSpec) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _retried_classes(pickled: bytes | None) -> tuple[type[BaseException], ...]:
-    return () if pickled is None else tuple(cloudpickle.loads(pickled))
+    return () if pickled is None else tuple(pickle.loads(pickled))
 
 
 _unmet = functools.cache(unmet_requirements)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle.cloudpickle
@@ -23,6 +25,7 @@ from ray._private.runtime_env import packaging, py_modules, working_dir
 from ray.core.generated import autoscaler_pb2, common_pb2, gcs_pb2
 from ray.util.placement_group import PlacementGroup
 
+from sunglint.core import pickling
 from sunglint.core.engine import GroupInfo, NodeInfo
 from sunglint.core.labels import Selector
 from sunglint.core.resources import resource_tuple
@@ -31,6 +34,7 @@ from sunglint.core.specs import GroupSpec
 _worker: Any = ray._private.worker.global_worker
 _state: Any = ray._private.state.state
 _log_handlers: Any = vars(ray._private.worker)["global_worker_stdstream_dispatcher"]
+_RaysPickler: Any = ray.cloudpickle.CloudPickler
 _compiled: Any = _raylet
 _tables: Any = gcs_pb2
 _common: Any = common_pb2
@@ -66,6 +70,11 @@ def outlives_job() -> bool:
     return not _worker.core_worker.get_current_root_detached_actor_id().is_nil()
 
 
+def allow_get_in_async_actor() -> None:
+    """Ray warns of `get` anywhere in an async actor's process, even on a thread of its own."""
+    vars(ray._private.worker)["blocking_get_inside_async_warned"] = True
+
+
 def node_ip() -> str:
     return str(_worker.node_ip_address)
 
@@ -92,11 +101,24 @@ def share_pickling_state() -> None:
         theirs[shared] = ours[shared]
 
 
+def dumps(value: Any) -> bytes:
+    """Pickle as `core.pickling` does, and also what only Ray knows how to, such as its own refs."""
+    _worker.get_serialization_context()
+    file = io.BytesIO()
+    _Pickler(file).dump(value)
+    return file.getvalue()
+
+
+class _Pickler(pickling.Pickler):
+    dispatch_table: Mapping[type, Any] = ChainMap(
+        pickling.Pickler.dispatch_table, _RaysPickler.dispatch
+    )
+
+
 def reduce_counted(held: Any) -> tuple[Any, ...]:
     """Reduce Ray's ref or actor handle so that Ray counts it, whichever pickler is at work."""
     _worker.get_serialization_context()  # Registers the reducers.
-    pickler: Any = ray.cloudpickle.CloudPickler
-    return tuple(pickler.dispatch[type(held)](held))
+    return tuple(_RaysPickler.dispatch[type(held)](held))
 
 
 # Objects

@@ -17,7 +17,7 @@ from sunglint.core.engine import Args, Kwargs, NodeInfo
 from sunglint.core.environment import as_dict, overlay
 from sunglint.core.refs import ObjectRef
 from sunglint.core.specs import STREAMING, ActorSpec, Code, TaskSpec
-from sunglint.engines.ray import errors, execution, placement, refs, reports, scope
+from sunglint.engines.ray import errors, execution, internals, placement, refs, reports, scope
 from sunglint.engines.ray.environments import Environments
 from sunglint.engines.ray.errors import Origin
 from sunglint.engines.ray.link import Link
@@ -266,6 +266,6 @@ def _parent() -> str | None:
 
 def _pickle(value: Any, what: str) -> bytes:
     try:
-        return bytes(ray.cloudpickle.dumps(value))  # type: ignore[no-untyped-call]
+        return internals.dumps(value)
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(f"{what} cannot be pickled: {error}") from None

@@ -1,0 +1,204 @@
+"""A driver on Ray: its history, its output, its end, and its life beside plain Ray code."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+import urllib.request
+
+import pytest
+
+import sunglint as ray
+from sunglint.exceptions import RayError
+from sunglint.util import state
+
+pytestmark = [pytest.mark.ray, pytest.mark.parametrize("engine", ["ray"], indirect=True)]
+
+
+@ray.remote
+def call(function, *args):
+    return function(*args)
+
+
+def attempts(name):
+    rows = state.list_tasks(filters=[("name", "=", name)], detail=True, limit=10_000)
+    return sorted(rows, key=lambda row: row.attempt_number)
+
+
+def outcomes(name):
+    return [(row.state, row.error_type) for row in attempts(name)]
+
+
+@pytest.fixture
+def driver(engine, ray_address, tmp_path):
+    """`driver(program)` runs a program with RAY_ADDRESS set and a history of its own."""
+    variables = os.environ | {"RAY_ADDRESS": ray_address, "SUNGLINT_HOME": str(tmp_path)}
+
+    def python(*arguments, status=0):
+        ended = subprocess.run(
+            [sys.executable, *arguments], env=variables, capture_output=True, text=True, timeout=100
+        )
+        assert ended.returncode == status, ended.stderr
+        return ended
+
+    def driver(program, status=0):
+        return python("-c", textwrap.dedent(program), status=status)
+
+    driver.list = lambda kind: json.loads(
+        python("-m", "sunglint", "list", kind, "--detail", "--format", "json").stdout
+    )
+    return driver
+
+
+def test_every_task_is_counted_and_the_failures_are_found(shared_session):
+    divide = ray.remote(name="many")(lambda i: 1 / (i % 500))
+    refs = [divide.remote(i) for i in range(1500)]
+    ray.wait(refs, num_returns=len(refs))
+    rows = attempts("many")
+    assert {row.task_id for row in rows} == {ref.task_id().hex() for ref in refs}
+    failed = [row for row in rows if row.state != "FINISHED"]
+    assert [row.error_type for row in failed] == ["TASK_EXECUTION_EXCEPTION"] * 3
+    assert all("ZeroDivisionError" in row.error_message for row in failed)
+
+
+def test_a_task_has_its_parent_worker_and_log(shared_session, eventually):
+    def child():
+        print("from the child")
+        return os.getpid(), ray.get_runtime_context().get_worker_id()
+
+    parent = call.remote(lambda: ray.get(call.options(name="child").remote(child)))
+    pid, worker_id = ray.get(parent)
+    [row] = eventually(lambda: [row for row in attempts("child") if row.parent_task_id])
+    assert (row.state, row.parent_task_id) == ("FINISHED", parent.task_id().hex())
+    assert (row.worker_pid, row.worker_id) == (pid, worker_id)
+    eventually(lambda: "from the child\n" in "".join(state.get_log(pid=pid)))
+
+
+def test_each_attempt_ends_with_its_own_reason(shared_session, tmp_path, eventually):
+    def troubled():
+        with open(tmp_path / "attempts", "a") as file:
+            attempt = file.tell()
+            file.write("x")
+        if attempt == 0:
+            os.kill(os.getpid(), 9)
+        return 1 / (attempt - 1)
+
+    ray.get(call.options(name="troubled", retry_exceptions=True).remote(troubled))
+    never = call.options(name="cancelled").remote(int, call.remote(time.sleep, 1))
+    ray.cancel(never)
+    with pytest.raises(RayError):
+        ray.get([call.options(name="huge", num_cpus=64).remote(int)])
+    assert outcomes("troubled") == [
+        ("FAILED", "WORKER_DIED"),
+        ("FAILED", "TASK_EXECUTION_EXCEPTION"),
+        ("FINISHED", None),
+    ]
+    assert outcomes("huge") == [("FAILED", "TASK_UNSCHEDULABLE_ERROR")]
+    eventually(lambda: outcomes("cancelled") == [("FAILED", "TASK_CANCELLED")])
+
+
+def test_a_task_starved_by_actors_says_who_holds_what(shared_session, capfd, eventually):
+    hog = ray.remote(num_cpus=4)(type("Hog", (), {})).remote()
+    ray.get(hog.__ray_ready__.remote())
+    ref = call.options(name="starved").remote(int)
+    warning = "starved needs 1 CPU, and actors hold the rest: 1 of Hog with 4 CPUs each."
+    eventually(lambda: warning in capfd.readouterr().err)
+    assert outcomes("starved") == [("PENDING_NODE_ASSIGNMENT", None)]
+    ray.kill(hog)
+    assert ray.get(ref) == 0
+    [row] = state.list_actors(filters=[("class_name", "=", "Hog")], detail=True)
+    assert (row.state, "ray.kill" in str(row.death_cause)) == ("DEAD", True)
+
+
+def test_a_job_that_ends_shows_its_output_and_leaves_nothing_open(driver):
+    ended = driver("""
+        import threading, time, sunglint as ray
+        sleeping = ray.remote(name="sleeper")(time.sleep).remote(600)
+
+        def wait_for_ever():
+            try:
+                ray.get(sleeping)
+            except ray.exceptions.RaySystemError as error:
+                print("woken:", error)
+
+        waiter = threading.Thread(target=wait_for_ever)
+        waiter.start()
+        say = ray.remote(name="say")(lambda: print("the same line"))
+        ray.get([say.remote() for _ in range(3)])
+        ray.shutdown()
+        waiter.join()
+    """)
+    assert ended.stdout.count(") the same line\n") == 3
+    assert "woken: The session has ended" in ended.stdout
+    rows = sorted((row["name"], row["state"], row["error_type"]) for row in driver.list("tasks"))
+    assert rows == [*[("say", "FINISHED", None)] * 3, ("sleeper", "FAILED", "JOB_ENDED")]
+    assert [job["status"] for job in driver.list("jobs")] == ["SUCCEEDED"]
+
+
+def test_sunglint_joins_a_program_that_is_on_ray_already_and_leaves_it_so(driver):
+    ended = driver(
+        """
+        import os, ray, sunglint
+        ray.init()
+        sunglint.init(runtime_env={"env_vars": {"FROM": "sunglint"}})
+        print(sunglint.get(sunglint.remote(lambda: os.environ["FROM"]).remote()))
+        sunglint.shutdown()
+
+        @ray.remote
+        def plain():
+            job_id = sunglint.remote(lambda: ray.get_runtime_context().get_job_id())
+            return sunglint.get(job_id.remote())
+
+        print(ray.get(plain.remote()) == ray.get_runtime_context().get_job_id())
+        sunglint.init()
+        raise KeyError("the end")
+        """,
+        status=1,
+    )
+    assert ended.stdout.split() == ["sunglint", "True"]
+    [job] = driver.list("jobs")
+    assert (job["status"], job["message"]) == ("FAILED", "Its driver raised KeyError.")
+
+
+def test_a_detached_actor_serves_and_reports_to_a_later_job(driver, shared_session):
+    driver("""
+        import sunglint as ray
+        ray.init(namespace="lasting")
+
+        @ray.remote(name="keeper", lifetime="detached")
+        class Keeper:
+            def work(self):
+                group = ray.util.placement_group([{"CPU": 1}])
+                ray.get([group.ready(), self.helper.remote()])
+                ray.util.remove_placement_group(group)
+                return "worked"
+
+            helper = ray.remote(name="keeper's task")(lambda: 0)
+
+        ray.get(Keeper.remote().work.remote())
+    """)
+    keeper = ray.get_actor("keeper", "lasting")
+    try:
+        assert ray.get(keeper.work.remote(), timeout=60) == "worked"
+        assert outcomes("Keeper.work") == outcomes("keeper's task") == [("FINISHED", None)]
+    finally:
+        ray.kill(keeper)
+
+
+def test_a_workers_metrics_reach_the_drivers_endpoint(engine, ray_address, eventually):
+    def count():
+        from sunglint.util.metrics import Counter
+
+        Counter("widgets_made").inc(3)
+
+    def value(series):
+        with urllib.request.urlopen(context.metrics_url, timeout=10) as reply:
+            lines = reply.read().decode().splitlines()
+        return sum(float(line.split()[-1]) for line in lines if all(x in line for x in series))
+
+    with ray.init(ray_address, metrics_export_port=0) as context:
+        ray.get(call.remote(count))
+        eventually(lambda: value(["ray_widgets_made_total{"]) == 3)
+        eventually(lambda: value(["ray_tasks{", 'State="FINISHED"']) == 1)
