@@ -40,7 +40,8 @@ def _adopt_imports(paths: list[str], alias_ray: bool) -> None:
 
 def define(engine: EmbeddedEngine, code: Code, spec: TaskSpec) -> Ref:
     """Ship the code if this session lacks it, and return a hold on its definition with `spec`."""
-    if code.engine_cache is None or code.engine_cache[0]._engine is not engine:
+    # The cache may be from an earlier session, even one on another engine.
+    if code.engine_cache is None or getattr(code.engine_cache[0], "_engine", None) is not engine:
         try:
             code.engine_cache = engine.put((_Imports(), code.target)), {}
         except (TypeError, AttributeError, pickle.PickleError) as error:
