@@ -13,9 +13,6 @@ from sunglint.data._ingest import make_shards
 
 pytestmark = pytest.mark.usefixtures("shared_session")
 
-# The coordinator's own logic is the same on Ray, where each actor takes a second to start.
-embedded_only = pytest.mark.parametrize("engine", ["embedded"], indirect=True)
-
 
 def ids(shard):
     return [row["id"] for row in shard.iter_rows()]
@@ -80,7 +77,6 @@ def test_ingest_flows_while_its_consumers_hold_every_cpu_and_runs_once_an_epoch(
         sunglint.kill(worker)
 
 
-@embedded_only
 def test_a_consumer_that_stops_early_or_finishes_does_not_hold_up_the_others():
     shards = make_shards(large(patience_s=60), 3)
     steady, early, _ = shards.iterators
@@ -90,7 +86,6 @@ def test_a_consumer_that_stops_early_or_finishes_does_not_hold_up_the_others():
     assert len(ids(steady)) == 6666
 
 
-@embedded_only
 def test_a_consumer_that_runs_ahead_into_the_next_epoch_does_not_block_this_one():
     hasty, *others = large(patience_s=60).streaming_split(3, equal=True)
     behind = [iter(shard.iter_batches(batch_size=100)) for shard in others]
@@ -102,7 +97,6 @@ def test_a_consumer_that_runs_ahead_into_the_next_epoch_does_not_block_this_one(
     assert sum(rows) == 2 * 6666
 
 
-@embedded_only
 def test_a_dead_consumer_is_named_once_its_rows_fill_the_budget(consumer):
     # Warm workers, so that only the wait for the other shard can run out of patience.
     large(patience_s=60).map_batches(lambda batch: batch).count()
