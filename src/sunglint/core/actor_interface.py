@@ -69,7 +69,7 @@ def inspect_class(cls: type) -> tuple[dict[str, MethodInfo], bool]:
         methods[name] = MethodInfo(
             Signature(f"{cls.__name__}.{name}", function, has_self=has_self),
             any(map(_is_generator, (function, inner))),
-            getattr(function, METHOD_OPTIONS, Options()),
+            Options(getattr(function, METHOD_OPTIONS, {})),
         )
         is_async |= inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
     return methods, is_async

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import select
 import socket
+import sys
+import time
 from collections import deque
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
@@ -20,14 +23,26 @@ _READ_SIZE = 65536
 _DONT_WAIT = int(socket.MSG_DONTWAIT)
 _READS_PER_TURN = 16
 _MESSAGES_PER_FRAME = 512
+_SPIN_S = 200e-6
+_MOST_SLEEPS_OWED = 255
 
 
 class Poller:
     """`selectors` would do, but costs several microseconds more on every message."""
 
-    def __init__(self) -> None:
-        self._is_epoll = hasattr(select, "epoll")
-        self._poll = select.epoll() if hasattr(select, "epoll") else select.poll()
+    def __init__(self, may_spin: bool) -> None:
+        self._poll: Any
+        self._wait: Callable[[float], list[tuple[int, int]]]
+        if sys.platform == "linux":
+            self._poll = select.epoll()
+            self._wait = functools.partial(self._poll.poll, maxevents=32)
+            self._units_per_second = 1
+        else:
+            self._poll = select.poll()
+            self._wait = self._poll.poll
+            self._units_per_second = 1000
+        self._sleeps_owed = 0 if may_spin else sys.maxsize
+        self._penalty = 0
         self._readers: dict[int, Callable[[], None]] = {}
         self._writers: dict[int, Callable[[], None]] = {}
         self._urgent: set[int] = set()
@@ -53,10 +68,25 @@ class Poller:
             else:
                 del self._writers[descriptor]
 
-    def wait(self, seconds: float | None) -> list[tuple[int, int]]:
-        if self._is_epoll:
-            return self._poll.poll(seconds, 32)  # type: ignore[call-arg]
-        return self._poll.poll(None if seconds is None else seconds * 1000)
+    def wait(self, seconds: float) -> list[tuple[int, int]]:
+        if self._sleeps_owed:
+            self._sleeps_owed -= 1
+        elif seconds > _SPIN_S and (ready := self._spin()):
+            return ready
+        return self._wait(seconds * self._units_per_second)
+
+    def _spin(self) -> list[tuple[int, int]]:
+        """In a quick exchange, the reply comes sooner than this process could sleep and wake.
+
+        Each miss doubles the sleeps before the next try, so a quiet or crowded machine pays little.
+        """
+        end = time.monotonic() + _SPIN_S
+        while not (ready := self._wait(0)):
+            if time.monotonic() > end:
+                self._sleeps_owed = self._penalty = min(2 * self._penalty + 1, _MOST_SLEEPS_OWED)
+                return ready
+        self._penalty -= self._penalty > 0
+        return ready
 
     def serve(self, ready: list[tuple[int, int]]) -> None:
         if len(ready) > 1:

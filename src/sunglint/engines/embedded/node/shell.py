@@ -14,6 +14,7 @@ from typing import Any
 from sunglint._version import __version__
 from sunglint.engines.embedded import fork_server, registry, startup, wire
 from sunglint.engines.embedded.node import folders as session_folders
+from sunglint.engines.embedded.node import machine
 from sunglint.engines.embedded.node.inventory import Inventory
 from sunglint.engines.embedded.node.poller import Peer, Poller
 from sunglint.engines.embedded.node.recorder import Recorder
@@ -49,7 +50,7 @@ class Shell:
         self._head_id = state.new_number()
         self._scheduler.add_node(self._inventory.describe(self._head_id, start.head))
 
-        self._poller = Poller()
+        self._poller = Poller(may_spin=machine.cpus() > 1)
         self._recorder = Recorder(state, self._poller, writer, folders.name, start.metrics_port)
         self._spawner = Spawner(self._poller, server, leftovers, self._spawned, self._ended)
         self._peers: dict[int, Peer[wire.ToNode]] = {}
