@@ -27,6 +27,7 @@ OPERATORS = {
     "json": _FOR_TEXT,
 }
 _LARGEST = 2**63 - 1
+_SAMPLE = 10_000
 
 
 class Query(Struct, frozen=True, kw_only=True):
@@ -57,14 +58,12 @@ def select(resource: Resource, query: Query) -> Sql:
         for join in dict.fromkeys(each.join for each in columns)
         if join
     )
-    if sort_value and direction == "DESC" and query.limit and query.limit + query.offset < 10_000:
-        # Times rise with ids, so each row scanned would displace one from the best so far. Any
-        # rows that fill the page give a floor for it, and the last ones usually give a high one.
-        wanted = query.limit + query.offset
-        floor = (
-            f"(SELECT CASE count(rank) WHEN {wanted} THEN min(rank) END FROM "
-            f"(SELECT {sort_value} AS rank {source} ORDER BY {keys[0]} DESC LIMIT {wanted}))"
-        )
+    if sort_value and direction == "DESC" and 0 < (query.limit or 0) <= _SAMPLE - query.offset:
+        # Times rise with ids, so each row scanned would displace one from the best so far. The
+        # same page of any sample gives a floor for this one, and the last rows give a high floor.
+        sample = f"SELECT {sort_value} AS rank {source} ORDER BY {keys[0]} DESC LIMIT {_SAMPLE}"
+        last = query.offset + (query.limit or 0) - 1
+        floor = f"(SELECT rank FROM ({sample}) ORDER BY rank DESC LIMIT 1 OFFSET {last})"
         source += f" AND ({sort_value} >= {floor} OR {floor} IS NULL)"
         parameters *= 3
     # Only keys are scanned and sorted. Whole rows are built for one page alone.

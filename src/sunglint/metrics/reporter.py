@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import bisect
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +16,19 @@ from sunglint.history.events import MetricSeries
 
 _PAUSE_S = 0.1
 """A change is reported at once, unless a report went out this recently."""
+
+
+_open: set[Reporter] = set()
+
+
+def flush_all() -> None:
+    """Report what is still waiting. An engine calls this where a worker exits without `atexit`."""
+    for reporter in list(_open):
+        reporter.flush()
+
+
+atexit.register(flush_all)
+os.register_at_fork(after_in_child=_open.clear)
 
 
 class Instrument(Struct, frozen=True, cache_hash=True):
@@ -35,6 +50,7 @@ class Reporter:
         self._reporting = threading.Lock()
         self._sequence = 0
         self._is_closed = False
+        _open.add(self)
         threading.Thread(target=self._run, name="sunglint-metrics", daemon=True).start()
 
     def measure(self, instrument: Instrument, tags: dict[str, str], value: float) -> None:
@@ -66,6 +82,7 @@ class Reporter:
             self._is_closed = True
             self._changed.notify()
         self.flush()
+        _open.discard(self)
 
     def _run(self) -> None:
         while True:

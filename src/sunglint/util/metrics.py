@@ -5,7 +5,6 @@ Without `init(metrics_export_port=...)`, a measurement is checked and goes no fu
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import math
 import os
@@ -187,13 +186,7 @@ def _reporter_for(engine: Engine) -> Reporter:
 
     reporter = Reporter(report)
     session.before_shutdown(reporter.close)
-    atexit.register(_flush)  # For a worker, which has no shutdown.
     return reporter
-
-
-def _flush() -> None:
-    if reporter := _connection[1]:
-        reporter.flush()
 
 
 def _forget_after_fork() -> None:
