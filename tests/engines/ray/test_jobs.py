@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -11,7 +12,7 @@ import urllib.request
 import pytest
 
 import sunglint as ray
-from sunglint.exceptions import RayError
+from sunglint.exceptions import RayError, TaskCancelledError
 from sunglint.util import state
 
 pytestmark = [pytest.mark.ray, pytest.mark.parametrize("engine", ["ray"], indirect=True)]
@@ -99,6 +100,23 @@ def test_each_attempt_ends_with_its_own_reason(shared_session, tmp_path, eventua
     eventually(lambda: outcomes("cancelled") == [("FAILED", "TASK_CANCELLED")])
 
 
+def test_calls_cancelled_at_once_do_no_harm_when_their_argument_arrives(shared_session, tmp_path):
+    def until_released():
+        while not (tmp_path / "go").exists():
+            time.sleep(0.01)
+
+    argument = call.remote(until_released)
+    refs = []
+    for _ in range(300):
+        refs.append(call.remote(str, argument))
+        ray.cancel(refs[-1])
+    (tmp_path / "go").touch()
+    assert ray.get(call.remote(str, argument)) == "None"
+    for ref in refs:
+        with pytest.raises(TaskCancelledError):
+            ray.get(ref)
+
+
 def test_a_task_starved_by_actors_says_who_holds_what(shared_session, capfd, eventually):
     hog = ray.remote(num_cpus=4)(type("Hog", (), {})).remote()
     ray.get(hog.__ray_ready__.remote())
@@ -114,7 +132,7 @@ def test_a_task_starved_by_actors_says_who_holds_what(shared_session, capfd, eve
 
 def test_a_job_that_ends_shows_its_output_and_leaves_nothing_open(driver):
     ended = driver("""
-        import threading, time, sunglint as ray
+        import threading, time, sunglint as ray, sunglint.util.state
         sleeping = ray.remote(name="sleeper")(time.sleep).remote(600)
 
         def wait_for_ever():
@@ -126,6 +144,9 @@ def test_a_job_that_ends_shows_its_output_and_leaves_nothing_open(driver):
         waiter = threading.Thread(target=wait_for_ever)
         waiter.start()
         say = ray.remote(name="say")(lambda: print("the same line"))
+        ray.remote(name="fail")(lambda: {}["unread"]).remote()
+        while len(ray.util.state.list_tasks(filters=[("state", "=", "FAILED")])) == 0:
+            pass
         ray.get([say.remote() for _ in range(3)])
         ray.shutdown()
         waiter.join()
@@ -133,7 +154,12 @@ def test_a_job_that_ends_shows_its_output_and_leaves_nothing_open(driver):
     assert ended.stdout.count(") the same line\n") == 3
     assert "woken: The session has ended" in ended.stdout
     rows = sorted((row["name"], row["state"], row["error_type"]) for row in driver.list("tasks"))
-    assert rows == [*[("say", "FINISHED", None)] * 3, ("sleeper", "FAILED", "JOB_ENDED")]
+    assert re.search(r"(?s)Unhandled error.*KeyError: 'unread'", ended.stderr)
+    assert rows == [
+        ("fail", "FAILED", "TASK_EXECUTION_EXCEPTION"),
+        *[("say", "FINISHED", None)] * 3,
+        ("sleeper", "FAILED", "JOB_ENDED"),
+    ]
     assert [job["status"] for job in driver.list("jobs")] == ["SUCCEEDED"]
 
 

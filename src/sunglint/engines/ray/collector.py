@@ -32,10 +32,10 @@ from sunglint.history.feed import Feed
 if TYPE_CHECKING:
     from sunglint.metrics.launch import Endpoint
 
-_TICK_S = 0.05
+_TICK_S = 0.1
 _SURVEY_S = 1.0
 _BUSY_SHARE = 0.05
-_IN_FLIGHT_S = 3 * reporter.INTERVAL_S
+_IN_FLIGHT_S = 2 * reporter.INTERVAL_S
 """How long a worker's report usually takes to arrive."""
 _LOGS_IN_FLIGHT_S = 0.6
 _CLOSE_TIMEOUT_S = 2

@@ -30,7 +30,11 @@ from sunglint.engines.ray.errors import Origin
 from sunglint.engines.ray.refs import RayActorRef, RayRef
 from sunglint.engines.ray.reports import Job
 from sunglint.engines.ray.submission import Submitter
-from sunglint.exceptions import ActorAlreadyExistsError, PlacementGroupUnschedulableError
+from sunglint.exceptions import (
+    ActorAlreadyExistsError,
+    PlacementGroupUnschedulableError,
+    RaySystemError,
+)
 from sunglint.history.events import Event
 
 _INTERFACE_WAIT_S = 5
@@ -56,7 +60,7 @@ class RayEngine:
         self._worker_id: str = self._context.get_worker_id()
         self._namespace: str = self._context.namespace
         self._fixed_nodes = None if job.can_grow else self.nodes()
-        self._submitter = Submitter(self._link, environments, self._fixed_nodes)
+        self._submitter = Submitter(self._link, environments, self._fixed_nodes, job.has_dashboard)
         self._relay: Any = None
         self._relay_lock = threading.Lock()
         self.capabilities = Capabilities(
@@ -120,6 +124,7 @@ class RayEngine:
         self, ref: ObjectRef[Any] | ObjectRefGenerator[Any], force: bool, recursive: bool
     ) -> None:
         self._link.check()
+        self._submitter.wait_until_registered()
         ray.cancel(refs.unwrap(ref, self._link), force=force, recursive=recursive)
 
     def create_actor(
@@ -200,7 +205,7 @@ class RayEngine:
             )
         except RayError as error:
             if spec.name and self.find_group(spec.name):
-                raise ValueError(f"A placement group named {spec.name!r} exists.") from None
+                raise RaySystemError(f"A placement group named {spec.name!r} exists.") from None
             raise errors.translate(error, refs.UNKNOWN) from None
         group_id: str = group.id.hex()
         if (reporter := scope.current().reporter).active:
@@ -216,6 +221,9 @@ class RayEngine:
     def remove_group(self, group_id: str) -> None:
         self._link.check()
         ray.util.remove_placement_group(internals.group_handle(group_id))
+        # Ray may see an actor's worker die before it sees the removal, and restart it for ever.
+        for actor in self._submitter.forget_group(group_id):
+            ray.kill(actor, no_restart=True)
 
     def groups(self, group_id: str | None = None) -> list[GroupInfo]:
         self._link.check()
@@ -240,6 +248,7 @@ class RayEngine:
 
     def record(self, events: Sequence[Event]) -> None:
         if (reporter := scope.current().reporter).active:
+            reports.encode(events)  # What cannot be sent fails here, and not in the reporter.
             reporter.events.extend(events)
             reporter.wake()
 

@@ -15,6 +15,9 @@ from sunglint.engines.ray import internals
 MISMATCH = "Sunglint cannot run on this node"
 """How the shipped package begins its refusal, which reaches us inside Ray's traceback text."""
 
+GROUP_REMOVED = "placement group was removed"
+"""In Ray's message and in ours."""
+
 _RENAMED: dict[str, type[ours.RayError]] = {
     "LocalRayletDiedError": ours.NodeDiedError,
     "ReferenceCountingAssertionError": ours.ObjectLostError,
@@ -95,9 +98,12 @@ def translate(error: BaseException, origin: Origin) -> BaseException:
             "died. Ray does not report the signal; its logs for that worker may."
         )
     if isinstance(error, rays.TaskUnschedulableError | rays.ActorUnschedulableError):
-        if "placement group was removed" in text:
-            return ours.ActorPlacementGroupRemoved(text)
         text = origin.refusal or text
+        if GROUP_REMOVED in text:
+            is_task = isinstance(error, rays.TaskUnschedulableError)
+            return (ours.TaskPlacementGroupRemoved if is_task else ours.ActorPlacementGroupRemoved)(
+                text
+            )
     for kind in type(error).__mro__:
         if kind.__name__ in _RENAMED:
             return _RENAMED[kind.__name__](text)

@@ -198,7 +198,7 @@ class _Attempt:
             has_retries = not 0 <= spec.max_retries <= self.call.attempt
             retried = has_retries and isinstance(error, _retried_classes(spec.retry_exceptions))
             self._report(time.time(), errors.error_type(wrapped), text, retried)
-        if isinstance(error, _EXITS) or _is_last_call(spec):
+        if (spec.max_calls and _is_last_call(spec)) or isinstance(error, _EXITS):
             self.call.scope.reporter.flush()
         if wrapped is not None:
             raise (errors.RetryableFailure if retried else errors.Failure).of(wrapped) from None
@@ -237,8 +237,6 @@ def _wrap(error: BaseException, spec: TaskSpec) -> RayError:
 
 
 def _is_last_call(spec: TaskSpec) -> bool:
-    if not spec.max_calls:
-        return False
     _calls_made[spec.function_name] += 1
     return _calls_made[spec.function_name] >= spec.max_calls
 

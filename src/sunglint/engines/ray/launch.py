@@ -170,6 +170,7 @@ def _begin_job(
         shared_disk=own is not None,
         can_grow=own is None or own.can_grow,
         metrics_url=None if endpoint is None else endpoint.url,
+        has_dashboard=own is None,
         has_relay=True,
     )
     internals.remember(reports.job_key(job_id), reports.encode(job))

@@ -28,20 +28,17 @@ class Loss(NamedTuple):
 
 
 class _Call:
-    __slots__ = ("caller", "runs", "settled", "submitted", "written")
+    __slots__ = ("caller", "last", "runs", "settled", "submitted", "written")
 
     def __init__(self, written: int) -> None:
         self.submitted: Submitted | None = None
         self.caller: str | None = None
         self.runs: dict[int, Ran] = {}
         self.settled: Settled | None = None
+        self.last = 0
+        """The number of the latest attempt that is known of."""
         self.written = written
         """How many attempts have been written as ended."""
-
-    @property
-    def last(self) -> int:
-        reported = max((run.attempt + run.is_retried for run in self.runs.values()), default=0)
-        return max(reported, self.settled.attempts - 1) if self.settled else reported
 
     def lacks_a_report(self) -> bool:
         """Whether something has happened that its other witness should also have seen."""
@@ -91,13 +88,15 @@ class Ledger:
 
     def ran(self, report: Ran) -> None:
         if report.attempt >= self._closed.get(report.task_id, 0):
-            runs = self._open(report.task_id).runs
-            if report.ended_at is not None or report.attempt not in runs:
-                runs[report.attempt] = report
+            call = self._open(report.task_id)
+            call.last = max(call.last, report.attempt + report.is_retried)
+            if report.ended_at is not None or report.attempt not in call.runs:
+                call.runs[report.attempt] = report
 
     def settled(self, report: Settled) -> None:
         if report.task_id not in self._closed:
-            self._open(report.task_id).settled = report
+            call = self._open(report.task_id)
+            call.settled, call.last = report, max(call.last, report.attempts - 1)
 
     def actor_died(self, actor_id: str, loss: Loss) -> None:
         """Nobody holds a ref to a constructor's result, so nobody else settles it."""

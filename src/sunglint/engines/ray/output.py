@@ -3,10 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from typing import Any
 
 from sunglint.engines.ray import internals
+
+_reported_places: set[str] = set()
+
+
+class Readers:
+    """Shared by a call's refs and the reporter. It goes when all of them have let go.
+
+    Ray would report an error that nobody read, but takes the reporter's look for a reading.
+    """
+
+    has_looked = False
+    error: str | None = None
+
+    def __del__(self) -> None:
+        if self.error is None or self.has_looked:
+            return
+        lines = reversed(self.error.splitlines())
+        place = next((line for line in lines if line.startswith("  File ")), "")
+        if place not in _reported_places and os.environ.get("RAY_IGNORE_UNHANDLED_ERRORS") != "1":
+            _reported_places.add(place)
+            warn(f"Unhandled error (nothing read it; repeats are not shown): {self.error}")
 
 
 def show(batch: dict[str, Any]) -> None:
@@ -27,7 +49,7 @@ def warn(text: str) -> None:
 def _write(to_stderr: bool, text: str) -> None:
     stream = sys.stderr if to_stderr else sys.stdout
     # The stream may be closed, or missing, and the program must go on.
-    with contextlib.suppress(OSError, ValueError, AttributeError):
+    with contextlib.suppress(OSError, ValueError, AttributeError, RuntimeError):
         encoding = stream.encoding or "utf-8"
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()

@@ -14,17 +14,22 @@ from sunglint.core.refs import ObjectRef, ObjectRefGenerator, Waitable
 from sunglint.engines.ray import errors, internals, link
 from sunglint.engines.ray.errors import Origin
 from sunglint.engines.ray.link import Link
+from sunglint.engines.ray.output import Readers
 from sunglint.exceptions import GetTimeoutError, RaySystemError
 
 T = TypeVar("T")
 
 UNKNOWN = Origin()
+_NOBODY_WATCHES = Readers()
 
 
 class RayRef(ObjectRef[T]):
-    __slots__ = ("__weakref__", "link", "origin", "raw")
+    __slots__ = ("__weakref__", "link", "origin", "raw", "readers")
 
-    def __init__(self, raw: Any, link: Link, origin: Origin = UNKNOWN) -> None:
+    def __init__(
+        self, raw: Any, link: Link, origin: Origin = UNKNOWN, readers: Readers = _NOBODY_WATCHES
+    ) -> None:
+        self.readers = readers
         self.raw = raw
         self.link = link
         self.origin = origin
@@ -36,6 +41,7 @@ class RayRef(ObjectRef[T]):
         return TaskID(self.raw.task_id().hex())
 
     def future(self) -> Future[T]:
+        self.readers.has_looked = True
         return self.link.future(self.raw, self.origin)
 
     def __eq__(self, other: object) -> bool:
@@ -46,10 +52,13 @@ class RayRef(ObjectRef[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.link.check()
+        self.readers.has_looked = True
         return _load_ref, internals.reduce_counted(self.raw)
 
 
 class RayGenerator(ObjectRefGenerator[T]):
+    readers = _NOBODY_WATCHES
+
     def __init__(self, raw: Any, link: Link, origin: Origin) -> None:
         self.raw = raw
         self.link = link
@@ -92,6 +101,7 @@ class RayActorRef:
 def unwrap(ref: Any, own: Link) -> Any:
     if getattr(ref, "link", None) is not own:
         raise RaySystemError(f"{ref!r} belongs to a session that has ended.")
+    ref.readers.has_looked = True
     return ref.raw
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
 import time
@@ -14,6 +15,7 @@ from ray.exceptions import GetTimeoutError, RayError
 
 from sunglint.engines.ray import errors, internals, relay, reports
 from sunglint.engines.ray.errors import Origin
+from sunglint.engines.ray.output import Readers
 from sunglint.engines.ray.reports import (
     ActorCreated,
     Batch,
@@ -23,12 +25,12 @@ from sunglint.engines.ray.reports import (
     Settled,
     Submitted,
 )
-from sunglint.exceptions import WorkerCrashedError
+from sunglint.exceptions import RayTaskError, WorkerCrashedError
 from sunglint.history.events import Event, WorkerState
 
 T = TypeVar("T")
 
-INTERVAL_S = 0.1
+INTERVAL_S = 0.2
 _BUSY_SHARE = 0.05
 """The most of its time that the thread spends looking at unfinished calls."""
 _POST_TIMEOUT_S = 10
@@ -42,7 +44,7 @@ class Reporter:
         self.active = job.has_relay
         """False once nobody is left to report to."""
         self.definitions: deque[Definition] = deque()
-        self.submitted: deque[tuple[Submitted, Any, Origin]] = deque()
+        self.submitted: deque[tuple[Submitted, Any, Origin, Readers | None]] = deque()
         """Each with Ray's ref to the call's result, if it has one."""
         self.ran: deque[Ran] = deque()
         self.actors: deque[ActorCreated] = deque()
@@ -56,10 +58,13 @@ class Reporter:
         self._ip = internals.node_ip()
         self._deliver = deliver or self._post
         self._relay: Any = None
-        self._unsettled: dict[Any, tuple[str, Origin]] = {}
+        self._unsettled: dict[Any, tuple[str, Origin, Readers]] = {}
         self._next_look = 0.0
         self._lock = threading.Lock()
         self._wanted = threading.Event()
+        if self.active and deliver is None:
+            # Ray is taken apart at a worker's exit, while a daemon thread would go on calling it.
+            atexit.register(setattr, self, "active", False)
         if self.active:
             threading.Thread(target=self._run, name="sunglint-reporter", daemon=True).start()
 
@@ -99,12 +104,13 @@ class Reporter:
             if not self.active:
                 return
             batch = Batch(self._sender, self._ip)
-            for submitted, ref, origin in _drain(self.submitted):
+            for submitted, ref, origin, readers in _drain(self.submitted):
                 batch.submitted.append(submitted)
-                if ref is not None:
-                    self._unsettled[ref] = submitted.task_id, origin
+                if readers is not None:
+                    self._unsettled[ref] = submitted.task_id, origin, readers
             batch.settled = self._settle() if look and self._unsettled else []
-            batch.ran = _drain(self.ran)
+            # An attempt's end says all that its start did.
+            batch.ran = list({(run.task_id, run.attempt): run for run in _drain(self.ran)}.values())
             batch.actors, batch.groups = _drain(self.actors), _drain(self.groups)
             batch.definitions, batch.events = _drain(self.definitions), _drain(self.events)
             if batch != Batch(self._sender, self._ip):
@@ -120,11 +126,13 @@ class Reporter:
         failures, now = internals.failures(ready), time.time()
         settled = []
         for ref in ready:
-            task_id, origin = self._unsettled.pop(ref)
+            task_id, origin, readers = self._unsettled.pop(ref)
             if failures and ref in failures:
                 error = errors.translate(failures[ref], origin)
                 attempts = origin.max_retries + 1 if isinstance(error, WorkerCrashedError) else 1
                 text = getattr(error, "traceback_str", None) or str(error)
+                if isinstance(error, RayTaskError):
+                    readers.error = str(error)
                 settled.append(Settled(task_id, now, errors.error_type(error), text, attempts))
             else:
                 settled.append(Settled(task_id, now))

@@ -21,6 +21,8 @@ class Job(Struct, frozen=True):
     shared_disk: bool = False
     can_grow: bool = True
     metrics_url: str | None = None
+    has_dashboard: bool = True
+    """Ray's own task events have a reader. A Ray that Sunglint started has none."""
     has_relay: bool = False
     """False where the driver is a plain Ray program, which keeps no history."""
 

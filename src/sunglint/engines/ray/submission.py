@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import pickle
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from sunglint.engines.ray import errors, execution, internals, placement, refs, 
 from sunglint.engines.ray.environments import Environments
 from sunglint.engines.ray.errors import Origin
 from sunglint.engines.ray.link import Link
+from sunglint.engines.ray.output import Readers
 from sunglint.engines.ray.refs import RayActorRef, RayGenerator, RayRef
 from sunglint.engines.ray.reports import ActorCreated, Definition, Submitted
 from sunglint.engines.ray.scope import Header, Scope
@@ -41,12 +43,21 @@ class Submitter:
     """Thread-safe."""
 
     def __init__(
-        self, link: Link, environments: Environments, fixed_nodes: list[NodeInfo] | None
+        self,
+        link: Link,
+        environments: Environments,
+        fixed_nodes: list[NodeInfo] | None,
+        rays_events: bool,
     ) -> None:
         """`fixed_nodes` are all that there will ever be, or None if more may join."""
         self._link = link
         self._environments = environments
         self._fixed_nodes = fixed_nodes
+        self._rays_events = rays_events
+        self._has_passed_refs = False
+        self._barrier: Any = None
+        self._groups_removed = 0
+        self._restartable: dict[str, list[weakref.ref[Any]]] = {}
 
     def task(self, code: Code, spec: TaskSpec) -> Callable[[Args, Kwargs], Any]:
         streaming = spec.num_returns == STREAMING
@@ -62,7 +73,7 @@ class Submitter:
 
         def route(caller: Scope) -> _Route:
             placed, options, refusal = self._place(spec, caller)
-            options |= _call_options(spec) | {"max_retries": spec.max_retries}
+            options |= _call_options(spec, self._rays_events) | {"max_retries": spec.max_retries}
             remote = function.options(**options).remote
             return _route(remote, caller, "NORMAL_TASK", placed, refusal)
 
@@ -75,7 +86,7 @@ class Submitter:
             "max_task_retries": spec.max_retries,
             "concurrency_group": spec.concurrency_group,
         }
-        remote = method.options(**_call_options(spec), **options).remote
+        remote = method.options(**_call_options(spec, self._rays_events), **options).remote
         refusal = actor.refusal
         return self._submit(
             spec, lambda caller: _route(remote, caller, "ACTOR_TASK", spec, refusal), actor.hex()
@@ -102,23 +113,41 @@ class Submitter:
             max_concurrency=spec.max_concurrency,
             max_pending_calls=spec.max_pending_calls,
             allow_out_of_order_execution=not spec.ordered,
-            enable_task_events=constructor.record,
+            enable_task_events=constructor.record and self._rays_events,
             **options,
         ).remote
         route = _route(remote, caller, "ACTOR_CREATION_TASK", placed, refusal, spec)
         now = time.time()
         raw, awaits = self._start(route, args, kwargs)
         actor, reporter = RayActorRef(raw, refusal), caller.reporter
+        if spec.max_restarts and (group_id := placed.placement.group_id):
+            self._restartable.setdefault(group_id, []).append(weakref.ref(raw))
         if reporter.active:
             actor_id, definition_id = actor.hex(), route.definition_id
             if constructor.record:
                 submitted = Submitted(actor_id, definition_id, now, _parent(), actor_id, awaits)
-                reporter.submitted.append((submitted, None, route.origin))
+                reporter.submitted.append((submitted, None, route.origin, None))
             reporter.actors.append(
                 ActorCreated(actor_id, definition_id, spec.class_name, spec.name, spec.detached)
             )
             reporter.wake()
         return actor
+
+    def forget_group(self, group_id: str) -> list[Any]:
+        """Return Ray's handles to the restartable actors that this process holds in the group."""
+        self._groups_removed += 1
+        held = (each() for each in self._restartable.pop(group_id, ()))
+        return [actor for actor in held if actor is not None]
+
+    def wait_until_registered(self) -> None:
+        """Wait until Ray's I/O thread has taken in every call made so far.
+
+        If a call is cancelled before that, Ray aborts the process when its argument is ready.
+        """
+        if self._has_passed_refs:
+            if self._barrier is None:
+                self._barrier = ray.put(None)
+            self._barrier.future().result()
 
     def check_actor(self, actor: object) -> None:
         if getattr(actor, "link", None) is not self._link:
@@ -130,27 +159,33 @@ class Submitter:
         self, spec: TaskSpec, make_route: Callable[[Scope], _Route], actor_id: str | None
     ) -> Callable[[Args, Kwargs], Any]:
         link, count = self._link, spec.num_returns
-        known: tuple[Scope, _Route] | None = None
+        known: tuple[Scope, _Route, int] | None = None
 
         def submit(args: Args, kwargs: Kwargs) -> Any:
             nonlocal known
             caller, last = scope.current(), known
-            if last is None or last[0] != caller:
-                last = known = caller, make_route(caller)
+            if last is None or last[0] != caller or last[2] != self._groups_removed:
+                removed = self._groups_removed
+                last = known = caller, make_route(caller), removed
             route, now = last[1], time.time()
             raw, awaits = self._start(route, args, kwargs)
             result: Any
+            readers = Readers()
             if count == STREAMING:
+                readers.has_looked = True  # Its errors are among its items.
                 watched, result = raw.completed(), RayGenerator(raw, link, route.origin)
             elif count > 1:
-                watched, result = raw[0], [RayRef(each, link, route.origin) for each in raw]
+                watched, result = (
+                    raw[0],
+                    [RayRef(each, link, route.origin, readers) for each in raw],
+                )
             else:
-                watched, result = raw, RayRef(raw, link, route.origin) if count else None
+                watched, result = raw, RayRef(raw, link, route.origin, readers) if count else None
             reporter = caller.reporter
             if spec.record and reporter.active:
                 task_id = watched.task_id().hex()
                 report = Submitted(task_id, route.definition_id, now, _parent(), actor_id, awaits)
-                reporter.submitted.append((report, watched, route.origin))
+                reporter.submitted.append((report, watched, route.origin, readers))
                 reporter.wake()
             return result
 
@@ -160,19 +195,9 @@ class Submitter:
         """Return what Ray returns, and the tasks behind the arguments."""
         self._link.check()
         awaits: list[str] = []
-
-        def unwrapped(ref: ObjectRef[Any]) -> Any:
-            raw = refs.unwrap(ref, self._link)
-            # The id of a value from `put` names the task that put it, which need not end first.
-            if ref.origin is not refs.UNKNOWN:  # type: ignore[attr-defined]
-                awaits.append(raw.task_id().hex())
-            return raw
-
-        # Ray resolves only its own refs, and only at the top level.
-        values = [unwrapped(each) if isinstance(each, ObjectRef) else each for each in args]
+        values = args and [self._argument(each, awaits) for each in args]
         named = kwargs and {
-            execution.KEYWORD + name: unwrapped(each) if isinstance(each, ObjectRef) else each
-            for name, each in kwargs.items()
+            execution.KEYWORD + name: self._argument(each, awaits) for name, each in kwargs.items()
         }
         try:
             return route.remote(route.header, *values, **named), tuple(awaits)
@@ -183,6 +208,17 @@ class Submitter:
                 if not isinstance(value, ObjectRef):
                     _pickle(value, f"Argument {name!r} of {route.origin.name}")
             raise
+
+    def _argument(self, value: Any, awaits: list[str]) -> Any:
+        """Ray resolves only its own refs, and only at the top level."""
+        if not isinstance(value, ObjectRef):
+            return value
+        raw = refs.unwrap(value, self._link)
+        self._has_passed_refs = True
+        # The id of a value from `put` names the task that put it, which need not end first.
+        if isinstance(value, RayRef) and value.origin is not refs.UNKNOWN:
+            awaits.append(raw.task_id().hex())
+        return raw
 
     def _wrapper(
         self, code: Code, spec: TaskSpec, variant: object, wrap: Callable[[execution.Shipped], Any]
@@ -202,9 +238,12 @@ class Submitter:
         where = spec.placement
         if where.inherit_group and caller.captured_group is not None:
             where = replace(where, group_id=caller.captured_group, capture_children=True)
-        refusal = None
-        if self._fixed_nodes is not None:
-            name = spec.name.removesuffix(".__init__")
+        refusal, name = None, spec.name.removesuffix(".__init__")
+        if where.group_id is not None:
+            # Ray may leave work pending for ever if it arrives after its group has gone.
+            if all(group.state == "REMOVED" for group in internals.groups(where.group_id)):
+                refusal = f"{name} cannot start: its {errors.GROUP_REMOVED}."
+        elif self._fixed_nodes is not None:
             refusal = placement.why_no_node(name, where, self._fixed_nodes)
         options = placement.ray_options(where, refused=refusal is not None)
         if runtime_env := self._environments.for_call(spec.environment):
@@ -213,13 +252,13 @@ class Submitter:
         return replace(spec, placement=where, environment=environment), options, refusal
 
 
-def _call_options(spec: TaskSpec) -> dict[str, Any]:
+def _call_options(spec: TaskSpec, rays_events: bool) -> dict[str, Any]:
     options: dict[str, Any] = {
         "name": spec.name,
         # With no result at all, the caller would never learn how the call ended.
         "num_returns": "streaming" if spec.num_returns == STREAMING else max(spec.num_returns, 1),
         "retry_exceptions": [errors.RetryableFailure] if spec.retry_exceptions else False,
-        "enable_task_events": spec.record,
+        "enable_task_events": spec.record and rays_events,
     }
     if spec.num_returns == STREAMING:
         options["_generator_backpressure_num_objects"] = spec.backpressure
