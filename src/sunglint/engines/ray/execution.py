@@ -11,6 +11,7 @@ import contextlib
 import functools
 import inspect
 import pickle
+import sys
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -199,6 +200,8 @@ class _Attempt:
             retried = has_retries and isinstance(error, _retried_classes(spec.retry_exceptions))
             self._report(time.time(), errors.error_type(wrapped), text, retried)
         if (spec.max_calls and _is_last_call(spec)) or isinstance(error, _EXITS):
+            if metrics := sys.modules.get("sunglint.metrics.reporter"):
+                metrics.flush_all()
             self.call.scope.reporter.flush()
         if wrapped is not None:
             raise (errors.RetryableFailure if retried else errors.Failure).of(wrapped) from None
