@@ -111,6 +111,8 @@ def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
     """Return the live actor of that name, or raise ValueError."""
     if not isinstance(name, str) or not name:
         raise ValueError(f"An actor's name is a string that is not empty, not {name!r}.")
+    if not isinstance(namespace, str | None):
+        raise TypeError(f"namespace must be a string, not {namespace!r}.")
     engine = session.engine()
     if found := engine.find_actor(name, namespace):
         return ActorHandle(*found)

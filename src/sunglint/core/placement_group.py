@@ -106,6 +106,8 @@ def remove_placement_group(placement_group: PlacementGroup) -> None:
 
 def get_placement_group(placement_group_name: str) -> PlacementGroup:
     """Return the group of that name in this namespace, or raise ValueError."""
+    if not isinstance(placement_group_name, str):
+        raise TypeError(f"A placement group's name is a string, not {placement_group_name!r}.")
     info = session.engine().find_group(placement_group_name)
     if info is None:
         raise ValueError(f"No placement group in this namespace is named {placement_group_name!r}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -66,7 +67,7 @@ def with_strategy(placement: Placement, strategy: Any) -> Placement:
     return replace(
         placement,
         group_id=group.id.hex(),
-        bundle_index=index,
+        bundle_index=int(index),
         capture_children=bool(strategy.placement_group_capture_child_tasks),
     )
 
@@ -75,7 +76,8 @@ def _check_fit(placement: Placement, group: Any, index: Any) -> None:
     bundles = getattr(group, "bundle_specs", None)
     if bundles is None:
         raise TypeError(f"placement_group must come from placement_group(), not be {group!r}.")
-    if not isinstance(index, int) or not -1 <= index < len(bundles):
+    is_whole = isinstance(index, numbers.Integral) and not isinstance(index, bool)
+    if not is_whole or not -1 <= index < len(bundles):
         raise ValueError(
             f"placement_group_bundle_index is {index!r}, but the group's bundles are numbered "
             f"0 to {len(bundles) - 1}. Use -1 for any bundle."

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
-from msgspec import Struct, msgpack
+from msgspec import DecodeError, Struct, msgpack
 
 from sunglint.core.specs import ActorSpec, Environment, GroupSpec, NodeSpec, Placement, TaskSpec
 
@@ -435,6 +435,14 @@ _encode = msgpack.Encoder().encode
 def frame(messages: Sequence[Struct]) -> bytes:
     body = _encode(messages)
     return _LENGTH.pack(len(body)) + body
+
+
+def check(message: Message) -> None:
+    """Types are only checked on decoding. Do that here, where the caller can be told."""
+    try:
+        msgpack.decode(_encode(message), type=type(message))
+    except DecodeError as error:
+        raise TypeError(f"An argument of this call has the wrong type: {error}") from None
 
 
 class Framing(Generic[M]):

@@ -37,6 +37,8 @@ _FRAMING: wire.Framing[wire.FromNode] = wire.Framing(wire.FromNode)
 _READ_SIZE = (65536,)
 _DONT_WAIT = int(socket.MSG_DONTWAIT)
 _TICK_S = 0.005
+_DRAIN_S = 0.02
+"""How long past its deadline a wait may go on reading what has arrived."""
 _LONGEST_POLL_S = 3600.0
 
 _open: weakref.WeakSet[Connection] = weakref.WeakSet()
@@ -133,6 +135,8 @@ class Connection:
                 if condition():
                     return True
                 if self.ended or not self._read(deadline, permit):
+                    return bool(condition())
+                if deadline is not None and time.monotonic() > deadline + _DRAIN_S:
                     return bool(condition())
         finally:
             self._read_permit.clear()

@@ -48,6 +48,7 @@ class Endpoint:
     def ask(self, request: wire.Request, answer_type: type[T], timeout: float | None = None) -> T:
         """Send a request, and return its answer. Its `number` is filled in here."""
         request.number = next(self._request_numbers)
+        wire.check(request)
         reply = self._exchange(request.number, request, timeout or _ANSWER_S)
         return msgspec.convert(reply.answer, answer_type)
 

@@ -183,7 +183,9 @@ class EmbeddedEngine(Endpoint):
 
     def define(self, spec: TaskSpec, code_id: int = 0, code_key: bytes = b"") -> Ref:
         definition = self.table.adopt(self.new_id(), 0)
-        self.send(wire.Define(definition._cell.id, spec, code_id, code_key))
+        message = wire.Define(definition._cell.id, spec, code_id, code_key)
+        wire.check(message)
+        self.send(message)
         return definition
 
     def prepare_task(self, code: Code, spec: TaskSpec) -> Submit:
@@ -212,6 +214,7 @@ class EmbeddedEngine(Endpoint):
         )
         request = wire.CreateActor(0, submit, spec)
         if spec.name is None:
+            wire.check(request)
             self.send(request)
         elif (existing := self.ask(request, int)) != actor_id:
             return ActorHold(self, existing, None, spec.max_pending_calls)

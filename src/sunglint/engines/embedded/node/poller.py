@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct
 
 from sunglint.engines.embedded import wire
 
@@ -130,7 +130,12 @@ class Peer(Generic[M]):
                 break
         if not unread:
             return []
-        messages, self._unread = self._framing.split(unread)
+        try:
+            messages, self._unread = self._framing.split(unread)
+        except DecodeError as error:  # One client's nonsense must not end the session.
+            self.send([wire.Closing(f"The node could not read this process's message: {error}")])
+            self.at_end, self._unread, messages = True, [], []
+            self._poller.remove(self.descriptor)
         return messages
 
     def send(self, messages: list[Struct]) -> None:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 from msgspec import msgpack
 
-from sunglint.engines.embedded import wire
 from sunglint.engines.embedded.node.poller import Poller
 from sunglint.engines.embedded.scheduler import nodes
 from sunglint.engines.embedded.scheduler.state import State
@@ -79,6 +78,11 @@ class Recorder:
             self._endpoint.process.wait()
         return self.history.receive().warnings
 
+    def warn(self, text: str) -> None:
+        for job in self._state.jobs.values():
+            if not job.ended:
+                self._state.warn(job, text)
+
     def _watch(self, feed: Feed) -> Feed:
         self._poller.add(feed.fileno(), lambda: self._receive(feed))
         return feed
@@ -96,6 +100,4 @@ class Recorder:
         for token in received.synced:
             self._waiting.pop(token)()
         for text in received.warnings:
-            for job in self._state.jobs.values():
-                if not job.ended:
-                    self._state.outbox[job.id].append(wire.Notice(text))
+            self.warn(text)

@@ -11,6 +11,8 @@ import sys
 import time
 from typing import Any
 
+from msgspec import DecodeError
+
 from sunglint._version import __version__
 from sunglint.engines.embedded import fork_server, registry, startup, wire
 from sunglint.engines.embedded.node import folders as session_folders
@@ -24,6 +26,7 @@ from sunglint.engines.embedded.scheduler import Scheduler, signals
 from sunglint.engines.embedded.scheduler.state import State
 
 _HOUR_S = 3600.0
+_SPAWN_PAUSE_S = 0.2
 _STOP_GRACE_S = 5.0
 _SILENT_WORKER_S = 10.0
 _MOST_UNSHOWN_BYTES = 64 << 20
@@ -59,6 +62,7 @@ class Shell:
         self._flooded: set[int] = set()
         self._stop_reason: str | None = None
         self._stop_deadline = 0.0
+        self._has_failed_to_spawn = False
 
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(folders.socket_path)
@@ -123,10 +127,7 @@ class Shell:
 
         def read() -> None:
             nonlocal client_id
-            try:
-                messages: list[Any] = peer.receive()
-            except ValueError:  # It does not speak this version's protocol.
-                messages, peer.at_end = [], True
+            messages = peer.receive()
             if messages and not client_id:
                 client_id = self._join(peer, messages.pop(0))
             self._scheduler.feed(client_id, messages)
@@ -194,7 +195,12 @@ class Shell:
         try:
             link = WorkerLink(self._state, self._poller, self._state.workers[worker_id], self._show)
         except OSError as error:
-            self._scheduler.feed(worker_id, [signals.Exited(f"could not be started: {error}")])
+            # After a pause: with unlimited retries, the answer is another Spawn at once.
+            exited = signals.Exited(f"could not be started: {error}")
+            self._state.after(_SPAWN_PAUSE_S, lambda _: self._scheduler.feed(worker_id, [exited]))
+            if not self._has_failed_to_spawn:
+                self._has_failed_to_spawn = True
+                self._recorder.warn(f"A worker could not be started: {error}. See `ulimit -n`.")
             return
         self._workers[worker_id] = link
         self._peers[worker_id] = peer = link.peer
@@ -271,7 +277,10 @@ class Shell:
 
         match message:
             case wire.Record(events):
-                self._recorder.add(events)
+                try:
+                    self._recorder.add(events)
+                except DecodeError as error:
+                    self._recorder.warn(f"The history could not take an event: {error}")
             case wire.SyncHistory():
                 self._scheduler.update_history()
                 self._recorder.sync(reply)

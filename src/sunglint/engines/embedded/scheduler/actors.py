@@ -264,6 +264,8 @@ def bury(state: State, actor: Actor, death: wire.Failure, *, gently: bool = Fals
         if task.state in (WAITING, QUEUED, SENT):
             tasks.fail(state, task, task.cancelled or death)
     tasks.release_inputs(state, actor.constructor)
+    # The node runs without the garbage collector, so cycles are cut by hand.
+    actor.worker, actor.constructor = None, replace(actor.constructor, actor=None, worker=None)
     if actor.spec.detached:
         state.ended_scopes.append(actor)
     state.should_dispatch = True

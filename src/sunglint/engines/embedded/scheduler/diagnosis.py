@@ -66,10 +66,13 @@ def why_waiting(state: State, shape: Shape) -> Reason:
 
 
 def group_can_fit(state: State, group: Group) -> bool:
-    try:
-        return placement.plan_bundles(state, group, emptied=True) is not None
-    except placement.SearchTooLong:
-        return True
+    if group.checked != state.layout:
+        group.checked = state.layout
+        try:
+            group.possible = placement.plan_bundles(state, group, emptied=True) is not None
+        except placement.SearchTooLong:
+            group.possible = True
+    return group.possible
 
 
 def group_needs(state: State, group: Group) -> str:

@@ -7,6 +7,8 @@ the same grant. If that worker blocks or stalls, they are recalled.
 
 from __future__ import annotations
 
+import operator
+
 from sunglint.engines.embedded import wire
 from sunglint.engines.embedded.scheduler import (
     actors,
@@ -25,6 +27,9 @@ PIPELINE_S = 0.004
 MOST_PIPELINED = 128
 STALL_S = 0.02
 
+_FEW_QUEUES = 16
+_RANK = operator.attrgetter("rank")
+
 _FORCED = wire.Failure("TaskCancelledError", "its task was cancelled with force=True")
 
 
@@ -32,16 +37,35 @@ def dispatch(state: State, contended: bool) -> None:
     """If `contended`, something ahead of all queues waits for running leases to end."""
     queues = list(state.queues.values())
     if len(queues) > 1:
-        queues.sort(key=lambda queue: (-queue.shape.depth, queue.tasks[0].ready_at))
-    for queue in queues:
-        fresh = _start_tasks(state, queue)
-        if queue.tasks and _head(queue) and _check_possible(state, queue):
-            if not queue.shape.for_actor:
-                candidates = fresh if contended else state.leased.values()
-                _pipeline(state, queue, [w for w in candidates if w.shape == queue.shape])
-            contended = True
-        if not (queue.tasks and _head(queue)):
-            del state.queues[queue.shape]
+        queues.sort(key=_RANK)
+    for position, queue in enumerate(queues, 1):
+        contended = _serve(state, queue, contended)
+        if contended and len(queues) - position > _FEW_QUEUES and not _has_free_cpu(state):
+            layout = state.layout
+            for other in [q for q in queues[position:] if q.checked != layout or not q.needs_cpu]:
+                _serve(state, other, contended)
+            return
+
+
+def _serve(state: State, queue: Queue, contended: bool) -> bool:
+    """Start what can be started. Return whether the queues behind this one are contended."""
+    fresh = _start_tasks(state, queue)
+    if queue.tasks and _head(queue) and _check_possible(state, queue):
+        if not queue.shape.for_actor:
+            candidates = fresh if contended else state.leased.values()
+            _pipeline(state, queue, [w for w in candidates if w.shape == queue.shape])
+        contended = True
+    if queue.tasks and (head := _head(queue)):
+        queue.rank = -queue.shape.depth, head.ready_at or 0.0
+    else:
+        del state.queues[queue.shape]
+    return contended
+
+
+def _has_free_cpu(state: State) -> bool:
+    pools = [node.pool for node in state.nodes.values() if node.accepts_work]
+    pools += [pool for group in state.groups.values() for pool in group.pools if pool]
+    return any(pool.free.get("CPU", 0) > 0 for pool in pools)
 
 
 def _head(queue: Queue) -> Task | None:
@@ -159,6 +183,9 @@ def on_finished(state: State, worker: Worker, task: Task, report: wire.Finished)
             seconds = (seconds + definition.seconds) / 2
         definition.seconds, definition.measured = seconds, True
     worker.stalled = False
+    if worker.blocked and worker.grant is not None:  # It left a thread waiting.
+        worker.blocked = False
+        worker.grant.reclaim_cpu()
     if tasks.conclude(state, task, worker, report):
         tasks.enqueue(state, task, first=True)
     if not worker.tasks:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 from sunglint.core.engine import GroupInfo
 from sunglint.engines.embedded import wire
 from sunglint.engines.embedded.scheduler import (
@@ -22,6 +24,7 @@ from sunglint.engines.embedded.scheduler.model import (
     RESCHEDULING,
     Client,
     Group,
+    Job,
     move,
 )
 from sunglint.engines.embedded.scheduler.state import State
@@ -39,6 +42,10 @@ def on_create(state: State, client: Client, request: wire.CreateGroup) -> None:
         state.refuse(client, request, "RaySystemError", text)
         return
     scope = None if spec.detached else tasks.scope_of(client)
+    if scope is not None and (scope.ended if isinstance(scope, Job) else scope.state == DEAD):
+        text = "The job or detached actor that would own this placement group has ended."
+        state.refuse(client, request, "OwnerDiedError", text)
+        return
     size = len(spec.bundles)
     group = Group(
         request.id, spec, namespace, client.job, scope, state.now, [None] * size, [None] * size
@@ -48,6 +55,7 @@ def on_create(state: State, client: Client, request: wire.CreateGroup) -> None:
         state.refuse(client, request, "PlacementGroupUnschedulableError", text)
         return
     state.groups[group.id] = state.pending_groups[group.id] = group
+    state.too_little_for_groups = None
     journal.group(state, group)
     state.should_dispatch = True
     state.reply(client, request)
@@ -55,14 +63,31 @@ def on_create(state: State, client: Client, request: wire.CreateGroup) -> None:
 
 def reserve_pending(state: State) -> bool:
     """Reserve what can be. Return whether a group still waits for running tasks to end."""
-    for group in list(state.pending_groups.values()):
-        try:
-            plan = placement.plan_bundles(state, group)
-        except placement.SearchTooLong:
-            plan = None
-        if plan is not None:
-            _reserve(state, group, plan)
-    return bool(state.pending_groups)
+    failed_with, free = state.too_little_for_groups, _free_amounts(state)
+    if failed_with is None or any(map(operator.gt, free, failed_with)):
+        misfits = set()
+        for group in list(state.pending_groups.values()):
+            spec = group.spec
+            # Groups that hold nothing yet and ask for the same would all fail alike.
+            kind = (
+                group.id if any(group.reserved) else (spec.bundles, spec.selectors, spec.strategy)
+            )
+            if kind not in misfits:
+                try:
+                    plan = placement.plan_bundles(state, group)
+                except placement.SearchTooLong:
+                    plan = None
+                if plan is None:
+                    misfits.add(kind)
+                else:
+                    _reserve(state, group, plan)
+        state.too_little_for_groups = _free_amounts(state)
+    return any(diagnosis.group_can_fit(state, group) for group in state.pending_groups.values())
+
+
+def _free_amounts(state: State) -> list[int]:
+    pools = [node.pool for node in state.nodes.values()]
+    return [units for pool in pools for units in (*pool.free.values(), *pool.free_gpus.values())]
 
 
 def _reserve(state: State, group: Group, plan: dict[int, int]) -> None:

@@ -214,6 +214,9 @@ class Queue(Record):
     shape: Shape
     since: float
     """When a task last left it."""
+    rank: tuple[int, float]
+    """The deepest, and then the one with the oldest task, is lowest and served first."""
+    needs_cpu: bool
     tasks: deque[Task] = field(default_factory=deque)
     """Tasks that have been cancelled stay until they reach the front."""
     definitions: dict[int, Definition] = field(default_factory=dict)
@@ -252,6 +255,8 @@ class Group(Record):
     reserved: list[Grant | None]
     pools: list[Pool | None]
     state: str = PENDING
+    checked: int = -1
+    possible: bool = True
     waiters: list[tuple[Client, wire.AwaitGroup]] = field(default_factory=list)
     warned: bool = False
     recorded_reason: str | None = None

@@ -92,9 +92,18 @@ def plan_bundles(state: State, group: Group, *, emptied: bool = False) -> dict[i
     # The hardest first: fewest nodes to choose from, then largest.
     order = sorted(needs, key=lambda i: (len(matching[i]), -sum(n for _, n in needs[i])))
 
+    selectors = set(spec.selectors)
+    fits = {n: tuple(each.matches(state.nodes[n].labels) for each in selectors) for n in pools}
+
+    def likeness(node: int) -> tuple[object, ...]:
+        pool = pools[node]
+        return fits[node], load[node], *pool.free.items(), *sorted(pool.free_gpus.values())
+
     def search(strategy: str) -> dict[int, int] | None:
         def choices(index: int) -> Iterator[int]:
-            nodes = matching[index]
+            # Of nodes that are alike in every way, trying one is enough.
+            nodes = list({likeness(node): node for node in reversed(matching[index])}.values())
+            nodes.sort()
             if strategy == "STRICT_SPREAD":
                 return iter([node for node in nodes if not load[node]])
             if strategy == "STRICT_PACK" and load.total():

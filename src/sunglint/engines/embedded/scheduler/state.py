@@ -50,6 +50,8 @@ class State:
         self.spread_turn = 0
         self.groups: dict[int, Group] = {}
         self.pending_groups: dict[int, Group] = {}
+        self.too_little_for_groups: list[int] | None = None
+        """The nodes' free amounts when the pending groups last failed to fit."""
         self.removed_groups: deque[int] = deque()
 
         self.jobs: dict[int, Job] = {}
@@ -103,6 +105,7 @@ class State:
     def layout_changed(self) -> None:
         self.layout += 1
         self.pools_by_shape.clear()
+        self.too_little_for_groups = None
 
     def warn(self, job: Job, text: str) -> None:
         self.outbox[job.id].append(wire.Notice(text))

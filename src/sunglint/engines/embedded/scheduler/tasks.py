@@ -157,6 +157,8 @@ def dependency_error(state: State, task: Task) -> wire.Error | None:
             state.unseen_errors.pop(object_id, None)
             if isinstance(value, wire.Raised) or value.kind == "RayTaskError":
                 return value
+            if isinstance(value.cause, wire.Failure) and value.cause.kind == "RayTaskError":
+                return value.cause  # Or a chain of actors would nest its errors without end.
             return wire.Failure("RayTaskError", task.name, cause=value)
     return None
 
@@ -181,7 +183,9 @@ def enqueue(state: State, task: Task, *, first: bool = False) -> None:
     mark_queued(state, task)
     queue = state.queues.get(task.shape)
     if queue is None:
-        queue = state.queues[task.shape] = Queue(task.shape, state.now)
+        shape = task.shape
+        rank, needs_cpu = (-shape.depth, state.wall), "CPU" in dict(shape.needs)
+        queue = state.queues[shape] = Queue(shape, state.now, rank, needs_cpu)
     if first:
         queue.tasks.appendleft(task)
     else:

@@ -20,18 +20,20 @@ from sunglint.engines.embedded.client.engine import EmbeddedEngine
 from sunglint.engines.embedded.client.refs import ActorHold
 
 _BLOCKED_AFTER_S = 0.001
+_NO_WAITS: frozenset[object] = frozenset()
 
 
 class Call:
     """One attempt at a task, from its arrival to its report."""
 
-    __slots__ = ("cancelled", "consumed", "definition", "interrupt", "on_consumed", "run")
+    __slots__ = ("cancelled", "consumed", "definition", "interrupt", "on_consumed", "run", "waits")
 
     def __init__(self, run: wire.Run, definition: wire.Define) -> None:
         self.run = run
         self.definition = definition
         self.cancelled = False
         self.consumed = 0
+        self.waits = _NO_WAITS
         self.interrupt: Callable[[], None] | None = None
         self.on_consumed: Callable[[], None] | None = None
 
@@ -52,7 +54,6 @@ class WorkerEngine(EmbeddedEngine):
         self.main_call: Call | None = None
         """What the main thread is running. Threads that a task starts act in its name."""
         self.exiting = False
-        self._blocked_waits = 0
         self._begin(start.welcome)
 
     def on(self, kind: type, handler: Callable[..., None]) -> None:
@@ -74,20 +75,23 @@ class WorkerEngine(EmbeddedEngine):
     @contextlib.contextmanager
     def blocked(self) -> Iterator[None]:
         """A task lends out its CPUs while it waits. An actor keeps them, as in Ray."""
-        if self.actor is not None:
+        call, token = self.main_call, object()
+        if self.actor is not None or call is None:
             yield
             return
         try:
-            self._count_blocked(1)
+            self._note_waits(call, token, waiting=True)
             yield
         finally:
-            self._count_blocked(-1)
+            self._note_waits(call, token, waiting=False)
 
-    def _count_blocked(self, change: int) -> None:
+    def _note_waits(self, call: Call, token: object, *, waiting: bool) -> None:
+        # Counted by call: a thread that an earlier task left waiting says nothing about this one.
         with self.connection.sending:
-            before, self._blocked_waits = self._blocked_waits, self._blocked_waits + change
-            if bool(before) != bool(self._blocked_waits):
-                self.send(wire.Blocked(not before))
+            before = call.waits
+            call.waits = before | {token} if waiting else before - {token}
+            if call is self.main_call and bool(before) != bool(call.waits):
+                self.send(wire.Blocked(waiting))
 
     def identity(self) -> Identity:
         identity = replace(
