@@ -1,6 +1,7 @@
 """Load handwritten digits, train through a crash, score in batch, and serve the model.
 
 Run it with `python examples/digits.py`. With SUNGLINT_ENGINE=ray, it runs on Ray instead.
+It needs 2 CPUs, and listens on 127.0.0.1:8000, or on the port that the variable PORT names.
 """
 
 import http.client

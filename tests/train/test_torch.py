@@ -1,21 +1,24 @@
 """Real DistributedDataParallel over gloo, on each engine."""
 
 import collections
+import logging
 import os
 import signal
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DataLoader
+from torch import distributed
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import sunglint
 from sunglint import train
 from sunglint.train.torch import TorchTrainer, get_device, prepare_data_loader, prepare_model
-from sunglint.train.torch._prepare import DeviceLoader
+from sunglint.train.torch._prepare import DeviceLoader, _draws_each_row_once
 
 STEPS = 6
 embedded_only = pytest.mark.parametrize("engine", ["embedded"], indirect=True)
@@ -130,6 +133,55 @@ def test_reporting_from_one_rank_while_another_trains_on_is_an_error(shared_sess
     expected = r"report\(\) 1 time, but rank 1 called it 0 times and then began a collective"
     with pytest.raises(train.WorkerGroupError, match=expected):
         fit(loop, trainer=TorchTrainer)
+
+
+@embedded_only
+def test_a_slow_rank_that_has_received_more_than_others_sent_is_no_deadlock(
+    shared_session, fit, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("sunglint.train._supervisor._FIRST_LOOK_S", 0.05)
+    monkeypatch.setattr("sunglint.train._supervisor.FIRST_WARNING_S", 0)
+    noticed = tmp_path / "noticed"
+
+    def dawdle():
+        while not noticed.exists():
+            time.sleep(0.01)
+
+    def loop():
+        if distributed.get_rank() == 0:
+            distributed.recv(torch.ones(1), 1)
+            distributed.recv(torch.ones(1), 2)
+            dawdle()
+        else:
+            distributed.send(torch.ones(1), 0)
+        train.report({"done": True})
+
+    def notice_after_three_looks(record):
+        if caplog.text.count("in dawdle") >= 2:
+            noticed.touch()
+        return True
+
+    monkeypatch.setattr(logging.getLogger("sunglint.train"), "filters", [notice_after_three_looks])
+    assert fit(loop, trainer=TorchTrainer, scaling={"num_workers": 3}).metrics == {"done": True}
+
+
+@embedded_only
+def test_a_return_value_that_cannot_travel_does_not_fail_the_run(shared_session, fit, caplog):
+    for loop, cause in [
+        (lambda: prepare_model(torch.nn.Linear(1, 1)), "process group"),
+        (lambda: threading.Lock(), "cannot pickle"),
+    ]:
+        result = fit(loop, trainer=TorchTrainer)
+        assert (result.return_value, result.timeline[-1].state) == (None, "FINISHED")
+        assert "Result.return_value is None" in caplog.messages[-1]
+        assert cause in caplog.messages[-1]
+
+
+def test_a_sampler_that_draws_its_own_number_of_rows_is_known_to_be_lost():
+    rows = range(8)
+    samplers = [None, RandomSampler(rows), RandomSampler(rows, True), RandomSampler(rows, False, 3)]
+    loaders = [DataLoader(rows, sampler=sampler) for sampler in samplers]
+    assert list(map(_draws_each_row_once, loaders)) == [True, True, False, False]
 
 
 def test_workers_on_two_nodes_train_one_model(cluster, fit):

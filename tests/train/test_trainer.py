@@ -106,7 +106,7 @@ def test_a_killed_worker_restarts_the_group_from_the_latest_checkpoint(fit, capl
 
 
 @embedded_only
-def test_a_run_that_failed_resumes_from_its_folder(fit, tmp_path):
+def test_a_run_that_failed_resumes_from_its_folder(fit, tmp_path, caplog):
     def loop(config):
         for step in range(next_step(), 3):
             if step == config.get("fail_at") and rank() == 1:
@@ -119,7 +119,9 @@ def test_a_run_that_failed_resumes_from_its_folder(fit, tmp_path):
     assert "in loop" in str(info.value)
     assert Result.from_path(tmp_path / "run").metrics == {"step": 1, "a": {"b": math.inf}}
 
+    assert "resumes" not in caplog.text
     result = fit(loop)
+    assert f"'run' exists, and resumes from {result.best_checkpoints[1][0].path}" in caplog.text
     assert [metrics["step"] for _, metrics in result.best_checkpoints] == [0, 1, 2]
     ends = [(entry.attempt, entry.state) for entry in result.timeline[4::5]]
     assert ends == [(1, "ERRORED"), (2, "FINISHED")]
@@ -212,6 +214,21 @@ def test_bad_reports_are_refused_and_the_run_goes_on(fit, tmp_path):
     for message, part in zip(result.return_value, expected, strict=True):
         assert part in message
     assert (result.metrics, result.checkpoint) == ({"last": True}, None)
+
+
+@embedded_only
+def test_a_callback_that_changes_its_metrics_cannot_cost_the_best_checkpoint(fit):
+    class Popper(train.UserCallback):
+        def after_report(self, run_context, metrics, checkpoint):
+            metrics[0].pop("score")
+
+    def loop():
+        for score in (9, 1, 2):
+            report_files({"score": score}, {"weights": ""})
+
+    run = {"callbacks": [Popper()], "checkpoint_config": train.CheckpointConfig(1, "score")}
+    kept = fit(loop, run=run).best_checkpoints
+    assert [metrics for _, metrics in kept] == [{"score": 2}, {"score": 9}]
 
 
 @embedded_only

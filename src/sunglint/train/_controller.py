@@ -62,6 +62,12 @@ class Controller:
         self._return_value: Any = None
 
     def run(self) -> Result:
+        if (latest := self._folder.latest) is not None:
+            logger.warning(
+                "The run %r exists, and resumes from %s. To start afresh, choose another name.",
+                self._run.run_config.name,
+                latest.path,
+            )
         try:
             commands = self._machine.start(time.time())
             while not machine.is_terminal(self._machine.state):

@@ -51,9 +51,7 @@ class DatasetsCallback(RunCallback):
         size = len(worker_group)
         cpus = worker_group.shape.resources.get("CPU", 0) * size
         for name, dataset in self._datasets.items():
-            self._shards[name] = make_shards(
-                dataset, size, split=True, equal=True, borrowed_cpus=cpus
-            )
+            self._shards[name] = make_shards(dataset, size, equal=True, borrowed_cpus=cpus)
         worker_group.gather(
             [
                 worker_group.execute_single_async(

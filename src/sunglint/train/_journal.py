@@ -101,7 +101,7 @@ class Journal(RunCallback):
     ) -> None:
         name = None if checkpoint is None else os.path.basename(checkpoint.path)
         self._record("report", time.time(), metrics=storable(metrics[0]), checkpoint=name)
-        self.story.last_metrics = metrics[0]
+        self.story.last_metrics = dict(metrics[0])
 
     def record_failure(self, text: str) -> None:
         self._record("failure", time.time(), error=text)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import pickle
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ from sunglint.core.refs import ObjectRef
 from sunglint.exceptions import RayError
 from sunglint.train._barrier import Barrier, Message, Proceed, Reply, Report, Upload
 from sunglint.train._checkpoint import Checkpoint
-from sunglint.train._errors import name_ranks
+from sunglint.train._errors import describe, name_ranks
 from sunglint.train._metrics import Metrics
 from sunglint.train._run_folder import RunFolder
 from sunglint.train._worker import Activity
@@ -67,7 +68,7 @@ class Supervisor:
                 self._barrier.leave(rank)
             elif value is not None:
                 self._receive(rank, value)
-        return values[0]
+        return _loaded(values[0])
 
     def _receive(self, rank: int, message: Message) -> None:
         messages = self._barrier.arrive(rank, message)
@@ -84,7 +85,8 @@ class Supervisor:
                 return
         else:
             (reports, upload), self._uploading = self._uploading, None
-            checkpoint = self._folder.commit(upload, reports[0].folder_name, reports[0].metrics)
+            metrics = dict(reports[0].metrics)  # A callback may change the one that it is given.
+            checkpoint = self._folder.commit(upload, reports[0].folder_name, metrics)
         # The ranks train on while the callbacks run. The next report waits for them.
         self._answer_all(Proceed(checkpoint))
         self._on_report([report.metrics for report in reports], checkpoint)
@@ -104,13 +106,17 @@ class Supervisor:
         self._next_look_s += min(waited_s, 600)
         activities = self._activities()
         waiting, absent = self._barrier.waiting, self._barrier.absent
+        # Sends and receives are counted too, so healthy ranks' counts may differ. Only when no
+        # absent rank is at work of its own can none of them come.
+        blocked = all(activities[rank].in_collective for rank in absent)
         counts = [each.collectives for each in activities]
         # Seen twice, so that a collective on a side thread has had time to be matched.
-        if counts == self._collectives and (stuck := ranks_ahead(counts, waiting, absent)):
+        stuck = ranks_ahead(counts, waiting, absent)
+        if blocked and stuck and counts == self._collectives:
             raise self._barrier.mismatch(
                 stuck, "began a collective operation, which waits for the ranks in report()"
             )
-        self._collectives = counts
+        self._collectives = counts if blocked else None
         if waited_s >= FIRST_WARNING_S:
             logger.warning(
                 "report() has waited %.0f s for %s.\n%s",
@@ -128,6 +134,21 @@ class Supervisor:
                 with contextlib.suppress(RayError):  # A death also fails the rank's loop.
                     activities[rank] = objects.get(ref)
         return activities
+
+
+def _loaded(returned: bytes | str) -> Any:
+    """The training is done, and is not thrown away because its value cannot travel."""
+    try:
+        if isinstance(returned, bytes):
+            return pickle.loads(returned)
+    except Exception as error:
+        returned = describe(error)
+    logger.warning(
+        "Result.return_value is None, because what the training loop returned cannot be pickled "
+        "or loaded. For a model, return its state_dict(). %s",
+        returned,
+    )
+    return None
 
 
 def ranks_ahead(counts: list[int | None], waiting: list[int], absent: list[int]) -> list[int]:

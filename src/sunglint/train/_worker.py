@@ -10,11 +10,12 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from sunglint.core import device, session
+from sunglint.core import device, pickling, session
 from sunglint.core.actor_class import method
 from sunglint.train._barrier import Message, Reply
 from sunglint.train._checkpoint import Checkpoint
 from sunglint.train._context import TrainContext, WorkerRun, begin_run
+from sunglint.train._errors import describe
 
 CONTROL = "control"
 """The concurrency group of the methods that run beside the training loop."""
@@ -36,15 +37,23 @@ class Activity(NamedTuple):
     stack: str
     collectives: int | None
     """How many collective operations the rank has begun, if its backend can tell."""
+    in_collective: bool = False
 
 
-_count_collectives: Callable[[], int | None] | None = None
-
-
-def count_collectives_with(counter: Callable[[], int | None]) -> None:
+class CollectiveProbe(NamedTuple):
     """Lets a backend reveal that one rank waits in a collective while another waits in report."""
-    global _count_collectives
-    _count_collectives = counter
+
+    begun: Callable[[], int | None]
+    files: tuple[str, ...]
+    """How the paths begin of the code in which a rank waits for a collective."""
+
+
+_probe = CollectiveProbe(lambda: None, ())
+
+
+def watch_collectives(probe: CollectiveProbe) -> None:
+    global _probe
+    _probe = probe
 
 
 class TrainWorker:
@@ -74,7 +83,8 @@ class TrainWorker:
     def execute(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    def train(self, loop: TrainingLoop) -> Any:
+    def train(self, loop: TrainingLoop) -> bytes | str:
+        """Return the loop's value pickled, or why it cannot be, which must not fail the run."""
         self._loop_thread = threading.get_ident()
         try:
             with loop.context():
@@ -88,7 +98,10 @@ class TrainWorker:
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(Exception):
                     stream.flush()
-        return value if self._run.context.get_world_rank() == 0 else None
+        try:
+            return pickling.dumps(value if self._run.context.get_world_rank() == 0 else None)
+        except Exception as error:
+            return describe(error)
 
     @method(concurrency_group=CONTROL, enable_task_events=False)
     def exchange(self, reply: Reply | None) -> Message | None:
@@ -107,4 +120,5 @@ class TrainWorker:
         frames = [] if frame is None else list(traceback.extract_stack(frame))
         start = max((i + 1 for i, f in enumerate(frames) if f.filename == __file__), default=0)
         stack = "".join(traceback.format_list(frames[start:]))
-        return Activity(stack, _count_collectives() if _count_collectives else None)
+        in_collective = bool(frames) and frames[-1].filename.startswith(_probe.files)
+        return Activity(stack, _probe.begun(), in_collective)

@@ -21,7 +21,7 @@ from sunglint.core import session
 from sunglint.core.cluster import get_node_ip_address
 from sunglint.core.resources import check_amount
 from sunglint.train._context import get_context
-from sunglint.train._worker import count_collectives_with
+from sunglint.train._worker import CollectiveProbe, watch_collectives
 from sunglint.train.backend import Backend, BackendConfig
 from sunglint.train.torch._prepare import get_device
 
@@ -29,6 +29,10 @@ if TYPE_CHECKING:
     from sunglint.train._worker_group import WorkerGroup
 
 _LOOPBACK = "127.0.0.1"
+_WAITING_CODE = tuple(
+    os.path.join(os.path.dirname(torch.__file__), part)
+    for part in ("distributed/distributed_c10d.py", "autograd/", "nn/parallel/")
+)
 
 
 @dataclass
@@ -132,7 +136,7 @@ def _join_process_group(rendezvous: Rendezvous, backend: str | None, timeout_s: 
         world_size=size,
         timeout=timeout,
     )
-    count_collectives_with(_collectives_begun)
+    watch_collectives(CollectiveProbe(_collectives_begun, _WAITING_CODE))
 
 
 def _interface_with(address: str) -> str | None:

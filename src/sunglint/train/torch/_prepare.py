@@ -85,7 +85,7 @@ def _with_distributed_sampler(loader: DataLoader[Any]) -> DataLoader[Any]:
             "A loader with its own batch_sampler cannot be split among ranks. Make that sampler "
             "yield only this rank's batches, and pass add_dist_sampler=False."
         )
-    if type(loader.sampler) not in (SequentialSampler, RandomSampler):
+    if not _draws_each_row_once(loader):
         logger.warning(
             "prepare_data_loader() replaces the loader's %s with one that draws from the whole "
             "dataset. Pass add_dist_sampler=False to keep it.",
@@ -95,6 +95,13 @@ def _with_distributed_sampler(loader: DataLoader[Any]) -> DataLoader[Any]:
     settings = {name: getattr(loader, name) for name in _LOADER_SETTINGS if hasattr(loader, name)}
     sampler: DistributedSampler[Any] = DistributedSampler(loader.dataset, shuffle=shuffle)
     return DataLoader(loader.dataset, sampler=sampler, **settings)
+
+
+def _draws_each_row_once(loader: DataLoader[Any]) -> bool:
+    sampler = loader.sampler
+    if type(sampler) is RandomSampler:
+        return not sampler.replacement and len(sampler) == len(sampler.data_source)
+    return type(sampler) is SequentialSampler
 
 
 class DeviceLoader:
