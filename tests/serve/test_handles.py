@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import threading
 
 import pytest
@@ -172,3 +173,40 @@ def test_replicas_get_their_user_config_and_environment_and_share_the_calls():
     while len(seen) < 2:
         seen.update([handle.remote().result()])
     assert list(seen.values()) == [(3, "yes")] * 2
+
+
+def test_a_task_that_exits_does_not_end_its_replicas_loop():
+    @light
+    class Quitter:
+        async def __call__(self):
+            async def leave():
+                raise SystemExit(3)
+
+            await asyncio.create_task(leave())
+
+        def ping(self):
+            return "pong"
+
+    handle = run(Quitter.bind())
+    with pytest.raises(RayTaskError, match="SystemExit"):
+        handle.remote().result(timeout_s=30)
+    assert handle.ping.remote().result(timeout_s=30) == "pong"
+
+
+def test_a_sync_methods_traceback_starts_in_the_method(adder):
+    with pytest.raises(KeyError) as caught:
+        run(adder.bind()).fail_in_thread.remote(KeyError()).result()
+    assert re.findall(r", in (\w+)", caught.value.traceback_str) == ["fail_in_thread"]
+
+
+def test_a_blocking_run_returns_when_serve_is_shut_down_from_elsewhere(adder, eventually):
+    def deployed():
+        application = serve.status().applications.get("default")
+        return application is not None and application.status == "RUNNING"
+
+    running = threading.Thread(target=lambda: run(adder.bind(), blocking=True), daemon=True)
+    running.start()
+    eventually(deployed)
+    serve.shutdown()
+    running.join(30)
+    assert not running.is_alive()

@@ -250,3 +250,22 @@ def test_a_port_in_use_is_named_and_can_be_tried_again(no_serve_yet, port, clien
     assert client.get("/-/healthz").status_code == 200
     with pytest.raises(ValueError, match="already running"):
         serve.start(http_options={"port": port, "keep_alive_timeout_s": 1})
+
+
+def test_asking_whether_the_client_has_left_keeps_the_body(web):
+    @light
+    async def echo(request):
+        return [await request.is_disconnected(), await request.json()]
+
+    serve.run(echo.bind())
+    assert web.post("/", json="hello").json() == [False, "hello"]
+
+
+def test_a_header_that_http_forbids_is_a_500_and_not_a_dropped_connection(web):
+    @light
+    async def reply(request):
+        return JSONResponse(1, headers=await request.json())
+
+    serve.run(reply.bind())
+    headers = [{"a": "b\nc"}, {"a b": "c"}, {"a": "b\tc"}]
+    assert [web.post("/", json=each).status_code for each in headers] == [500, 500, 200]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,7 +69,8 @@ def run(
     """Deploy an application, and return a handle to it once every replica is ready.
 
     One of the same name is replaced without losing a request. If the new one cannot start, this
-    raises RuntimeError and the old one goes on. With `blocking`, it returns only on Ctrl-C.
+    raises RuntimeError and the old one goes on. With `blocking`, it returns only on Ctrl-C, or
+    once Serve has been shut down from elsewhere.
     """
     unsupported = {"_local_testing_mode": False, "external_scaler_enabled": False}
     valid = ("blocking", "name", "route_prefix", "logging_config")
@@ -95,7 +96,9 @@ def run(
         raise RuntimeError(f"Deploying application {name!r} failed. {error}")
     if blocking:
         try:
-            threading.Event().wait()
+            with contextlib.suppress(RayActorError):
+                get(client.controller.until_dead.remote())
+            logger.warning("Serve has stopped, so serve.run(blocking=True) returns.")
         except KeyboardInterrupt:
             shutdown()
     return DeploymentHandle(Destination(name, spec.ingress))

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import datetime
 import decimal
 import enum
 import json
 import pathlib
+import re
 import uuid
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from starlette.requests import Request
 
 from sunglint.serve._wire import Headers, HttpCall
+
+_HEADER_NAME = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
+_CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 class Body:
@@ -38,6 +43,12 @@ class Body:
         return Body, (self._data,)
 
 
+class WholeRequest(Request):
+    async def is_disconnected(self) -> bool:
+        # Starlette's own would take the body from `receive` and drop it.
+        return False
+
+
 def as_request(call: HttpCall) -> Request:
     scope = {
         "type": "http",
@@ -53,7 +64,7 @@ def as_request(call: HttpCall) -> Request:
         "client": call.client,
         "server": call.server,
     }
-    return Request(scope, Body(call.body))
+    return WholeRequest(scope, Body(call.body))
 
 
 def render(value: Any) -> tuple[Headers, bytes]:
@@ -67,12 +78,20 @@ def render(value: Any) -> tuple[Headers, bytes]:
     return [(b"content-type", kind), (b"content-length", b"%d" % len(body))], body
 
 
+def checked_headers(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+    """The server would meet a bad header by hanging up, with no reply and no word of which."""
+    pairs = [(bytes(name), bytes(value)) for name, value in headers]
+    for name, value in pairs:
+        if not _HEADER_NAME.fullmatch(name) or _CONTROL_CHARACTER.search(value):
+            raise ValueError(f"The response's header {name!r}: {value!r} is not valid in HTTP.")
+    return pairs
+
+
 def _to_json(value: Any) -> str:
-    try:
+    with contextlib.suppress(TypeError):
         return _encode(value)
-    except TypeError:
-        # The encoder asks about no key, and NumPy's integers are common ones.
-        return _encode(_with_plain_keys(value))
+    # The encoder asks about no key, and NumPy's integers are common ones.
+    return _encode(_with_plain_keys(value))
 
 
 def _with_plain_keys(value: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
@@ -10,6 +11,8 @@ from typing import Any, TypeVar
 import uvloop
 
 T = TypeVar("T")
+
+logger = logging.getLogger("sunglint.serve")
 
 _tasks: set[asyncio.Task[Any]] = set()
 
@@ -21,7 +24,12 @@ class LoopThread:
 
     def _run(self) -> None:
         asyncio.set_event_loop(self.loop)
-        self.loop.run_forever()
+        while True:
+            try:
+                self.loop.run_forever()
+            except (SystemExit, KeyboardInterrupt):
+                # These escape a task and stop its loop, in a process that would still look healthy.
+                logger.exception("A task tried to end the event loop, which goes on.")
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Run `work` on this loop, and await it from another."""

@@ -205,7 +205,7 @@ class ReplyStream:
             self._status = int(message["status"])
             if not 200 <= self._status <= 599:
                 raise ValueError(f"A response's status must be 200 to 599, not {self._status}.")
-            self._headers = [(bytes(k), bytes(v)) for k, v in message.get("headers", ())]
+            self._headers = http.checked_headers(message.get("headers", ()))
             return
         body = bytes(message.get("body", b""))
         wire.check_size(len(body), "The reply")

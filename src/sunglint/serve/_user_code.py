@@ -17,6 +17,8 @@ from sunglint.core.spelling import suggestion
 from sunglint.exceptions import RayTaskError
 from sunglint.serve._specs import DeploymentSpec
 
+_OWN_CODE = (os.path.dirname(__file__), inspect.getfile(ThreadPoolExecutor))
+
 
 class Method(NamedTuple):
     function: Callable[..., Any]
@@ -26,8 +28,8 @@ class Method(NamedTuple):
 
 def user_error(name: str, error: BaseException) -> RayTaskError:
     """Wrap what user code raised, with a traceback that starts in that code."""
-    frames, own = error.__traceback__, os.path.dirname(__file__)
-    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(own):
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_OWN_CODE):
         frames = frames.tb_next
     return task_error(name, error.with_traceback(frames))
 
