@@ -78,3 +78,15 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
     package = importlib.util.module_from_spec(data.__spec__)
     with pytest.raises(ModuleNotFoundError, match=r'pip install "sunglint\[data\]"'):
         data.__spec__.loader.exec_module(package)
+
+
+def test_a_method_that_only_ray_has_is_named():
+    dataset = data.range(1)
+    for owner in (dataset, dataset.iterator()):
+        with pytest.raises(AttributeError, match=rf"not provide {type(owner).__name__}\.to_tf"):
+            owner.to_tf()
+
+
+def test_a_concurrency_that_compute_overrides_is_warned_of(caplog):
+    mapping(len, compute=data.TaskPoolStrategy(3), concurrency=1)()
+    assert "concurrency=1 has no effect" in caplog.text

@@ -169,3 +169,9 @@ def test_a_stratified_split_takes_the_last_rows_of_each_class():
     assert (ids(train), ids(test)) == ([*range(6), *range(8, 14), 16], [6, 7, 14, 15])
     with pytest.raises(ValueError, match="Did you mean 'label'"):
         dataset.train_test_split(0.25, stratify="lable")
+
+
+def test_a_failure_in_pandas_arrow_dtypes_names_the_setting_that_avoids_them():
+    dataset = data.range(4).map_batches(lambda frame: frame + "text", batch_format="pandas")
+    with pytest.raises(Exception, match="enable_arrow_backed_pandas_conversion = False"):
+        dataset.take_all()

@@ -84,6 +84,16 @@ def test_ingest_runs_no_more_than_its_consumer_has_lent():
     assert allocate([READ], lent) == ([Allowance(2, True)], 2)
 
 
+def test_ingest_takes_the_idle_cpus_where_they_outnumber_the_lent_ones():
+    roomy = Capacity({"CPU": 16}, free_cpus=14, lent_cpus=2)
+    assert allocate([READ, pool(size=2)], roomy) == ([Allowance(14, False), Allowance(2, True)], 14)
+
+
+def test_ingest_does_not_believe_that_its_consumers_cpus_are_free():
+    stale = Capacity({"CPU": 4}, free_cpus=4, lent_cpus=2)
+    assert allocate([READ], stale) == ([Allowance(2, True)], 2)
+
+
 def test_a_cpu_limit_caps_the_tasks_in_flight():
     assert allocate([READ], Capacity({"CPU": 8}, 8, {"CPU": 3})) == ([Allowance(3, False)], 3)
 

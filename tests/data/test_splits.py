@@ -67,8 +67,6 @@ def test_ingest_flows_while_its_consumers_hold_every_cpu_and_runs_once_an_epoch(
     assert [sorted(a + b) for a, b in zip(left, right, strict=True)] == [list(range(60))] * 2
     assert len(list(tmp_path.iterdir())) == 12
 
-    whole = make_shards(data.range(5), 2, split=False, borrowed_cpus=4)
-    assert sunglint.get(workers[0].epochs.remote(whole.iterators[0], 1)) == [list(range(5))]
     shards.release()
     shards.release()
     with pytest.raises(RuntimeError, match="Shard 0 can no longer be read"):

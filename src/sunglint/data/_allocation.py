@@ -2,7 +2,8 @@
 
 Actors keep their CPUs while they wait for input, and training workers keep theirs while they wait
 for batches. Work that feeds them would then never be scheduled. So it borrows: it asks the engine
-for no CPU, and the executor runs no more of it at once than the lender's CPUs could.
+for no CPU, and the executor runs no more of it at once than the lender's CPUs could. Where
+more CPUs are idle than the consumer could lend, tasks take those instead.
 """
 
 from __future__ import annotations
@@ -29,6 +30,12 @@ class Capacity(NamedTuple):
     @property
     def cpus(self) -> float:
         return min(self.lent_cpus or self.total.get("CPU", 0), self.limits.get("CPU", math.inf))
+
+    @property
+    def idle_cpus(self) -> float:
+        """Free beside the consumer's. A report of what is free may be older than the consumer."""
+        unlent = self.total.get("CPU", 0) - self.lent_cpus
+        return min(self.free_cpus, unlent, self.limits.get("CPU", math.inf) - self.lent_cpus)
 
     @property
     def parallelism(self) -> int:
@@ -68,10 +75,14 @@ def allocate(demands: Sequence[Demand], capacity: Capacity) -> Allocation:
 
     lent = capacity.lent_cpus > 0
     spare = min(capacity.cpus, capacity.free_cpus) - pool_cpus
-    tasks_borrow = lent or (pool_cpus > 0 and spare < widest_task)
+    idle = capacity.idle_cpus
+    outgrows_loan = lent and idle > capacity.lent_cpus and idle >= widest_task
+    tasks_borrow = not outgrows_loan and (lent or (pool_cpus > 0 and spare < widest_task))
     # With more pools than CPUs, one actor each is the least that can finish.
     pools_borrow = lent or (len(pools) > 1 and first_actors > capacity.free_cpus)
-    if tasks_borrow or "CPU" in capacity.limits:
+    if outgrows_loan:
+        task_cpus = idle
+    elif tasks_borrow or "CPU" in capacity.limits:
         task_cpus = max(capacity.cpus - pool_cpus, 1 if lent else min(pool_cpus, capacity.cpus))
     else:
         # The engine queues the excess, so a worker's next task is there when it finishes one.

@@ -18,6 +18,12 @@ def optional_number(value: Any, name: str, least: int = 1) -> int | None:
     return None if value is None else whole_number(value, name, least)
 
 
+def no_such_attribute(owner: object, name: str) -> AttributeError:
+    return AttributeError(
+        f"Sunglint does not provide {type(owner).__name__}.{name}. docs/data.md lists what it does."
+    )
+
+
 def refuse(call: str, **arguments: Any) -> None:
     """Raise for the first of Ray's `arguments` that was given, since none is supported."""
     for name, value in arguments.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,8 @@ from typing import Any
 
 from sunglint.core.options import Kind, Options
 from sunglint.data._arguments import optional_number, refuse, whole_number
+
+logger = logging.getLogger("sunglint.data")
 
 _DEFAULT_RETRIES = 3
 _PASSED_ON = frozenset(
@@ -80,6 +83,8 @@ def choose_compute(is_class: bool, compute: Any, concurrency: Any) -> Compute:
             raise ValueError("A class runs on actors. Pass compute=ActorPoolStrategy(...).")
         if not is_class and isinstance(compute, ActorPoolStrategy):
             raise ValueError("An ActorPoolStrategy needs a class, and fn is a function.")
+        if concurrency is not None:
+            logger.warning("concurrency=%r has no effect, since compute is given.", concurrency)
         return compute
     if isinstance(concurrency, tuple):
         if not is_class:

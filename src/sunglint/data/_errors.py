@@ -22,6 +22,11 @@ def explained(error: RayTaskError, operator: str, files: Sequence[str] = ()) -> 
         text += f"\n{operator} failed{on_files(files)}."
     if isinstance(error.cause, ValueError) and "read-only" in str(error.cause):
         text += "\nTo change a batch in place, pass zero_copy_batch=False."
+    if "pandas/core/arrays/arrow/" in text:
+        text += (
+            "\npandas lacks some operations on Arrow dtypes. For NumPy dtypes, set "
+            "DataContext.get_current().enable_arrow_backed_pandas_conversion = False."
+        )
     return RayTaskError(operator, text, error.cause, pid=error.pid).as_instanceof_cause()
 
 

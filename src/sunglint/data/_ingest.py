@@ -55,18 +55,10 @@ class Shards:
 
 
 def make_shards(
-    dataset: Dataset,
-    count: int,
-    *,
-    split: bool = True,
-    equal: bool = True,
-    borrowed_cpus: float = 0,
+    dataset: Dataset, count: int, *, equal: bool = True, borrowed_cpus: float = 0
 ) -> Shards:
     """`borrowed_cpus` is what the consumers hold together, for the dataset's work to run on."""
     context = dataset.context._checked()
-    if not split:
-        return Shards([dataset._iterator(borrowed_cpus / count) for _ in range(count)])
-
     schema = functools.partial(dataset._schema, borrowed_cpus / count)
     if isinstance(dataset._plan, Stored):
         # The rows exist, so each consumer's share is known now and nothing has to coordinate.

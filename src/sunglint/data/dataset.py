@@ -8,12 +8,12 @@ import inspect
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pyarrow as pa
 
 from sunglint.data import _batches
-from sunglint.data._arguments import optional_number, refuse, whole_number
+from sunglint.data._arguments import no_such_attribute, optional_number, refuse, whole_number
 from sunglint.data._blocks import Piece, concat, count_rows, divide, widen
 from sunglint.data._compute import Compute, Request, TaskPoolStrategy, choose_compute
 from sunglint.data._executor import Pieces, execute
@@ -149,7 +149,7 @@ class Dataset:
 
     def iterator(self) -> DataIterator:
         """An iterator over the whole dataset, which can be sent to a task or an actor."""
-        return self._iterator(lent_cpus=0)
+        return DataIterator(self._execute, functools.partial(self._schema, 0), self._context)
 
     def iter_batches(
         self,
@@ -271,10 +271,6 @@ class Dataset:
     def _execute(self, lent_cpus: float = 0) -> Pieces:
         return execute(self._plan, Submitter(self._context, lent_cpus))
 
-    def _iterator(self, lent_cpus: float) -> DataIterator:
-        pieces = functools.partial(self._execute, lent_cpus)
-        return DataIterator(pieces, functools.partial(self._schema, lent_cpus), self._context)
-
     def _holding(self, pieces: list[Piece]) -> MaterializedDataset:
         kept = [piece for piece in pieces if piece.rows] or pieces[:1]
         return MaterializedDataset(Stored(kept), self._context.copy())
@@ -316,6 +312,11 @@ class Dataset:
 
     def __iter__(self) -> NoReturn:
         raise TypeError("A Dataset is not iterable itself. Use iter_batches() or iter_rows().")
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise no_such_attribute(self, name)
 
 
 class MaterializedDataset(Dataset):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from sunglint.core import objects
 from sunglint.data import _batches, _batching
-from sunglint.data._arguments import optional_number, whole_number
+from sunglint.data._arguments import no_such_attribute, optional_number, whole_number
 from sunglint.data._blocks import Block, Piece
 from sunglint.data._schema import Schema
 from sunglint.data.context import DataContext
@@ -127,6 +127,11 @@ class DataIterator:
 
     def __iter__(self) -> NoReturn:
         raise TypeError("A DataIterator is not iterable itself. Use iter_batches() or iter_rows().")
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise no_such_attribute(self, name)
 
 
 def fetch(piece: Piece) -> Block:
