@@ -206,3 +206,16 @@ def test_any_text_survives_any_delimiter(read, texts, delimiter):
 
     lines = [f"n{delimiter}text", *(f"{n}{delimiter}{cell(t)}" for n, t in enumerate(texts))]
     assert read("\n".join(lines)).to_pydict() == {"n": list(range(len(texts))), "text": texts}
+
+
+def test_a_title_that_could_be_the_header_is_not_skipped_in_silence(read, caplog):
+    content = "name,\nbob,x\nal,3\n"
+    read(content)
+    assert "'name' is skipped as a title, and the header is ['bob', 'x']" in caplog.text
+    assert read(content, read=ReadOptions(skip_rows=0))["name"].to_pylist() == ["bob", "al"]
+
+
+@pytest.mark.parametrize(("last", "value"), [("1" * 23, "1" * 23), ("1e30", 1e30)])
+def test_an_integer_beyond_64_bits_is_not_rounded_however_late_it_comes(read, last, value):
+    table = read("k,v\n" + "a,1\n" * 600 + f"b,\nc,{last}\n")
+    assert table["v"][-1].as_py() == value

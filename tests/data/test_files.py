@@ -179,3 +179,18 @@ def test_each_row_is_written_once_when_a_worker_dies_between_files(tmp_path):
     assert int((tmp_path / "died").read_text()) > 1
     assert stored_ids(tmp_path / "out") == list(range(100))
     assert len(contents(tmp_path / "out")) == 10
+
+
+def test_appended_rows_are_read_back_after_the_earlier_ones(tmp_path):
+    for number in range(6):
+        data.from_items([number]).write_parquet(tmp_path)
+    assert [row["item"] for row in data.read_parquet(tmp_path).take_all()] == list(range(6))
+
+
+def test_a_stray_file_among_the_data_is_warned_of(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("x,y\n1,2\n")
+    (tmp_path / "notes.md").write_text("# Notes\nSome text\n")
+    assert data.read_csv(tmp_path, file_extensions=["csv"]).count() == 1
+    assert "in common" not in caplog.text
+    data.read_csv(tmp_path).count()
+    assert "notes.md has no column in common with the files before it" in caplog.text

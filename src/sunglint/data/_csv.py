@@ -149,7 +149,9 @@ class _CsvFile:
             self._parse.delimiter = declared or dialect.detect_delimiter(text, complete)
         rows = dialect.split_rows(text, self._parse.delimiter, complete)
         if self._given.read_options is None and rows:
-            rows = rows[dialect.find_header(rows, self._parse.delimiter) :]
+            header = dialect.find_header(rows, self._parse.delimiter)
+            self._tell_of_doubtful_title(rows[:header], rows[header])
+            rows = rows[header:]
             dialect.check_header(rows[0].cells, rows[1:])
         if rows and self._parse.ignore_empty_lines:
             self._read.skip_rows += rows[0].line
@@ -159,6 +161,16 @@ class _CsvFile:
             rows = rows[1:]
         self._sample = rows
         return True
+
+    def _tell_of_doubtful_title(self, titles: Sequence[dialect.Row], header: dialect.Row) -> None:
+        """A title of full width, right above the table, may be a header with unnamed columns."""
+        if not (self._warns and titles and titles[-1].line + 1 == header.line):
+            return
+        if len(titles[-1].cells) == len(header.cells):
+            logger.warning(
+                "%s: %r is skipped as a title, and the header is %r. Settle it with %s.",
+                *(self._path, titles[-1].cells[0], header.cells, dialect.SKIP_ROWS.format("N")),
+            )
 
     def _refuse_repeated_header(self, rows: Sequence[dialect.Row]) -> None:
         if self._given.read_options is None:
@@ -274,12 +286,10 @@ class _CsvFile:
             for field, column in zip(batch.schema, batch.columns, strict=True)
             if field.name not in self._convert.column_types
         ]
-        for field, _ in open_columns:
-            values = text.get(field.name, [])
+        for field, column in open_columns:
             if field.type == pa.binary():
                 raise DialectError(self._wrong_encoding(f"in the column {field.name!r}"))
-            whole = values and all(value.lstrip("+-").isdigit() for value in values)
-            if field.type == pa.float64() and whole and any(len(value) > 18 for value in values):
+            if field.type == pa.float64() and self._are_huge_integers(field.name, column):
                 self._set_type(field.name, pa.string())  # Too long for int64; a float would round.
                 return True
         strings = [(f.name, column) for f, column in open_columns if f.type == pa.string()]
@@ -301,6 +311,16 @@ class _CsvFile:
         if len(self._names) > 1 and all(name.startswith(" ") for name in self._names[1:]):
             self._warn(self._names[1], "keeps the space after each delimiter, as do the others")
         return False
+
+    def _are_huge_integers(self, name: str, floats: pa.Array) -> bool:
+        if (pc.max(pc.abs(floats)).as_py() or 0) < 2**63:
+            return False
+        as_text = copy.copy(self._convert)
+        as_text.column_types = {**as_text.column_types, name: pa.string()}
+        as_text.strings_can_be_null = True
+        with self._reader(as_text) as reader:
+            text = reader.read_next_batch().column(reader.schema.names.index(name))
+        return _all_match(text, r"^\s*[-+]?\d+\s*$")
 
     def _has_decimal_commas(self, strings: list[tuple[str, pa.Array]]) -> bool:
         nulls = pa.array(self._convert.null_values, pa.string())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +16,8 @@ from sunglint.data._files import File, FileSet, group_evenly
 from sunglint.data._memory_sources import block_count
 from sunglint.data._plan import Partition, Summary
 from sunglint.data._submitter import Submitter
+
+logger = logging.getLogger("sunglint.data")
 
 _FILES_PER_INSPECTION = 1000
 _FILE_OVERHEAD = 32 * 2**10
@@ -104,9 +107,19 @@ class FileSource:
                 inspections += found
 
         schema = None
+        strangers = []
         for file, inspection in zip(sample, inspections, strict=True):
+            names = set(inspection.schema.names)
+            if schema and names and names.isdisjoint(schema.names):
+                strangers.append(file.path)
             known = inspection.schema if schema is None else schema
             schema = _widen(known, inspection.schema, file.path, self._format)
+        if strangers:
+            logger.warning(
+                "%s has no column in common with the files before it, such as %s. Both are read, "
+                "with nulls. If one is not data, leave it out with file_extensions= or a glob.",
+                *(strangers[0], sample[0].path),
+            )
         fragments = [fragment for each in inspections for fragment in each.fragments]
         fragments += [Fragment(file.path, file.size) for file in files[len(sample) :]]
         schema = None if schema is None else self._format.select(schema)

@@ -12,6 +12,7 @@ import functools
 import inspect
 import logging
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -175,7 +176,8 @@ class Destination:
         self._filesystem = filesystem
         self._folder = folder
         self._mode = mode
-        self._id = os.urandom(8).hex()
+        # Folders are read in name order, so the time puts appended rows after the earlier ones.
+        self._id = f"{time.time_ns():016x}{os.urandom(8).hex()}"
         self.staging = f"{folder}/{_STAGING}{self._id}"
 
     def write(

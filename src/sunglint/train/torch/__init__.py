@@ -1,6 +1,7 @@
 """PyTorch's DistributedDataParallel on a group of workers."""
 
 import importlib.util
+from typing import TYPE_CHECKING
 
 if importlib.util.find_spec("torch") is None:
     raise ModuleNotFoundError(
@@ -12,3 +13,10 @@ from sunglint.train.torch._prepare import get_device, prepare_data_loader, prepa
 from sunglint.train.torch._trainer import TorchTrainer
 
 __all__ = ["TorchConfig", "TorchTrainer", "get_device", "prepare_data_loader", "prepare_model"]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        raise AttributeError(
+            f"Sunglint does not provide train.torch.{name}. docs/train.md lists what it does."
+        )
