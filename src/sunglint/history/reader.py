@@ -158,7 +158,9 @@ class History:
         path = urllib.parse.quote(os.fsencode(os.path.join(self.folder, folders.STORE_FILE)))
         wait = min(self._timeout, 10)
         return self._prepare(
-            sqlite3.connect(f"file:{path}?mode={mode}", wait, isolation_level=None, uri=True)
+            sqlite3.connect(
+                f"file:{path}?mode={mode}", timeout=wait, isolation_level=None, uri=True
+            )
         )
 
     def _prepare(self, db: sqlite3.Connection) -> sqlite3.Connection:

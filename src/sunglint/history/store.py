@@ -41,7 +41,7 @@ class Store:
             resources.callback(os.close, folders.claim(folder))
             # SQLite gives its journals the mode of this file.
             os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
-            self._db = sqlite3.connect(self._path, _LOCK_WAIT_S, isolation_level=None)
+            self._db = sqlite3.connect(self._path, timeout=_LOCK_WAIT_S, isolation_level=None)
             resources.callback(self._db.close)
             self._create(engine, started_at)
             self._resources = resources.pop_all()
