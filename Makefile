@@ -44,12 +44,16 @@ bench: $(VENV)/installed
 clean:
 	rm -rf .venv .venv-demo .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
+# pip leaves an editable install uncompiled. Where Python may not write bytecode, that would
+# slow the start of every session.
 $(VENV)/installed: $(VENV)/versions.txt pyproject.toml
 	$(BIN)/python -m pip install -r $< -e '.[all]' 'ray[default]'
+	$(BIN)/python -m compileall -q src
 	@touch $@
 
 $(DEMO_VENV)/demo-installed: $(DEMO_VENV)/versions.txt pyproject.toml
 	$(DEMO_VENV)/bin/python -m pip install -c $< -e '.[train,serve]' scikit-learn torch
+	$(DEMO_VENV)/bin/python -m compileall -q src
 	@touch $@
 
 # Many of the pinned releases need Python 3.11, so on 3.10 only torch and Ray keep their pins.

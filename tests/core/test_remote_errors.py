@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import importlib
 import json
 import pickle
 import subprocess
@@ -138,11 +139,14 @@ def test_a_class_that_cannot_be_pickled_arrives_as_its_base():
     assert "Local: 'k'" in str(arrived)
 
 
-def test_a_class_that_the_reader_lacks_arrives_with_its_name_and_traceback(monkeypatch):
-    error = Formatting(3)
+def test_a_class_that_the_reader_lacks_arrives_with_its_name_and_traceback(monkeypatch, tmp_path):
+    (tmp_path / "writers_own.py").write_text("class Formatting(Exception): pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("writers_own")
+    error = module.Formatting("code 3")
     error.__notes__ = ["a note"]
     data = cloudpickle.dumps(wrapped(error))
-    monkeypatch.delattr(sys.modules[__name__], "Formatting")
+    del module.Formatting
     arrived = pickle.loads(data).as_instanceof_cause()
     assert isinstance(arrived, UnserializableException)
     assert "Formatting: code 3" in str(arrived.cause)

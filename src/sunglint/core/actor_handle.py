@@ -136,7 +136,7 @@ def list_named_actors(all_namespaces: bool = False) -> list[Any]:
 
 
 def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
-    """End an actor at once, with its child processes. Its exit handlers do not run."""
+    """End an actor at once, with its process group. Its exit handlers do not run."""
     if not isinstance(actor, ActorHandle):
         raise ValueError(f"kill() takes an actor handle, not {actor!r}. For a task, use cancel().")
     session.engine().kill_actor(actor._sunglint_actor, bool(no_restart))

@@ -45,9 +45,9 @@ class Signature:
             inspect.Parameter(name, kind, default=None if optional else empty)  # type: ignore[arg-type]
             for name, kind, optional in self._parameters
         ]
-        try:
-            inspect.Signature(parameters).bind(*args, **kwargs)
-        except TypeError as error:
-            raise TypeError(f"{self._name}.remote(): {error}") from None
+        # A real call gives Python's own verdict and wording; `Signature.bind` differs by version.
+        stand_in = eval(f"lambda {str(inspect.Signature(parameters))[1:-1]}: None")
+        stand_in.__qualname__ = f"{self._name}.remote"
+        stand_in(*args, **kwargs)
         if len(self._keyword_shapes) < 32:
             self._keyword_shapes.add(shape)

@@ -28,11 +28,15 @@ class Session:
         self.scheduler.decide()
         journal.successes(self.state)
 
+    def finish_oldest_task(self):
+        worker = next(iter(self.state.leased.values()))
+        if not worker.started:
+            self.feed(worker.id, wire.Started())
+        self.feed(worker.id, wire.Finished(next(iter(worker.tasks)), [b"."], 0, 1))
+
     def finish_tasks(self):
-        while worker := next(iter(self.state.leased.values()), None):
-            if not worker.started:
-                self.feed(worker.id, wire.Started())
-            self.feed(worker.id, wire.Finished(next(iter(worker.tasks)), [b"."], 0, 1))
+        while self.state.leased:
+            self.finish_oldest_task()
 
 
 def task(**resources):
@@ -91,3 +95,41 @@ def test_a_waiting_group_is_planned_again_only_when_its_chances_have_changed():
             session.feed(session.driver, *task(licence=1))
             session.finish_tasks()
     assert plan.call_count <= 1
+
+
+def test_a_wide_task_is_not_overtaken_for_ever_when_narrow_ones_end_one_at_a_time():
+    session = Session({"CPU": 2})
+    state = session.state
+    session.feed(session.driver, *task(CPU=1), *task(CPU=1))
+    definition, wide = task(CPU=2)
+    session.feed(session.driver, definition, wide)
+    for _ in range(60):
+        if wide.id not in state.tasks:
+            break
+        state.now = state.wall = state.now + 1
+        session.feed(session.driver, *task(CPU=1))
+        session.finish_oldest_task()
+    assert wide.id not in state.tasks
+
+
+def test_cpus_set_aside_for_a_wide_task_come_back_while_a_long_one_runs():
+    session = Session({"CPU": 2})
+    state = session.state
+    session.feed(session.driver, *task(CPU=1), *task(CPU=2))
+    state.now = state.wall = 1.5
+    definition, narrow = task(CPU=1)
+    session.feed(session.driver, definition, narrow)
+    assert state.tasks[narrow.id].worker is None
+    state.now = state.wall = 2.6
+    session.feed(session.driver)
+    assert state.tasks[narrow.id].worker is not None
+
+
+def test_many_kinds_of_request_stay_cheap_when_a_fraction_of_a_cpu_is_free():
+    session = Session({"CPU": 2.5, "memory": 1e9})
+    messages = [each for size in range(1, 301) for each in task(CPU=1, memory=size)]
+    with mock.patch.object(placement, "acquire", wraps=placement.acquire) as acquire:
+        session.feed(session.driver, *messages)
+        session.finish_tasks()
+    assert not session.state.tasks
+    assert acquire.call_count < 10 * 300

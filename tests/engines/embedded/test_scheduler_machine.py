@@ -68,6 +68,8 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.submitted = []
         self.results = Counter()
         self.attempts_ended = Counter()
+        self.callers, self.specs, self.values, self.latest_call = {}, {}, {}, {}
+        self.cancelled, self.grants = set(), set()
         self.actors, self.groups, self.files = [], [], set()
         self.add_node("a", 2, 1)
         self.add_node("b", 2, 0)
@@ -111,12 +113,29 @@ class SchedulerMachine(RuleBasedStateMachine):
             for message in messages:
                 if isinstance(message, wire.Run):
                     assert all(isinstance(value, wire.Data) for value in message.values)
+                    self.check_sending(self.state.workers[client_id], message.task)
                     self.processes[client_id].inbox.append(message)
                 elif isinstance(message, wire.Exit):
                     self.processes[client_id].doomed = True
                 elif isinstance(message, wire.Ready):
                     self.results[client_id, message.id] += 1
+                    self.values[message.id] = message.value
         self.state.outbox.clear()
+
+    def check_sending(self, worker, task_id):
+        node, task = self.state.nodes[worker.launch.node_id], worker.tasks.get(task_id)
+        if task is None:
+            return
+        assert node.alive
+        if task.actor is None or task.is_constructor:
+            assert node.accepts_work or task.shape.placement.group_id
+        elif task.actor.spec.ordered and not task.attempt:
+            line = task.actor.id, task.caller.id
+            assert task_id > self.latest_call.get(line, 0)
+            self.latest_call[line] = task_id
+        if worker.grant not in self.grants:
+            self.grants.add(worker.grant)
+            assert all(worker.grant.pool.free[name] >= 0 for name, _ in worker.grant.needs)
 
     def execute(self, command):
         process = self.processes.get(getattr(command, "worker_id", None))
@@ -148,6 +167,8 @@ class SchedulerMachine(RuleBasedStateMachine):
             wire.Submit(self.new_id(), definition.id, b"", dependencies, parent, actor)
             for _ in range(count)
         ]
+        for submit in submits:
+            self.callers[submit.id], self.specs[submit.id] = client_id, spec
         return submits, wire.Counts([], [definition.id], [], [])
 
     def in_group(self, placement, number):
@@ -217,6 +238,13 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.feed(client_id, *submits, release)
 
     @precondition(lambda self: self.actors)
+    @rule(actor=picks)
+    def call_behind_a_call_that_waits(self, actor):
+        self.submit(0, Placement(), 1, 1, 0, 1, 0, 1)
+        self.call_actor(0, actor, 3 * len(self.held_values(self.drivers[0])) - 3, 0)
+        self.call_actor(0, actor, 1, 0)
+
+    @precondition(lambda self: self.actors)
     @rule(actor=picks, no_restart=st.booleans())
     def kill_actor(self, actor, no_restart):
         self.feed(self.drivers[0], wire.Kill(pick(self.actors, actor), no_restart))
@@ -243,7 +271,13 @@ class SchedulerMachine(RuleBasedStateMachine):
         message = (
             wire.ForceCancel(1, task_id, recursive) if force else wire.Cancel(task_id, recursive)
         )
+        actor = self.state.tasks[task_id].actor
+        if actor is None or not (force or actor.id == task_id):
+            self.cancelled.add(task_id)
         self.feed(self.drivers[0], message)
+        for process in self.processes.values():
+            if force and actor is None and process.running and process.running.task == task_id:
+                assert process.doomed
 
     @rule(who=picks, which=picks)
     def release(self, who, which):
@@ -298,12 +332,22 @@ class SchedulerMachine(RuleBasedStateMachine):
             self.feed(worker_id, wire.Blocked(False), report)
         process.take_next()
 
+    @rule(retries=st.sampled_from([0, 1]), steps=st.integers(2, 4))
+    def fill_a_pipeline(self, retries, steps):
+        placement = Placement((("CPU", 1.0),))
+        self.submit(0, placement, 1, 1, retries, 1, 0, 12)
+        for worker_id in [*self.state.leased] * steps:
+            self.step(worker_id, "return")
+
     @precondition(lambda self: self.processes)
     @rule(worker=picks, blocked=st.booleans())
     def block(self, worker, blocked):
         worker_id = pick(self.processes, worker)
         if self.processes[worker_id].running:
             self.feed(worker_id, wire.Blocked(blocked))
+            worker = self.state.workers[worker_id]
+            lends = blocked and worker.actor is None
+            assert worker.grant.lent_cpu == lends * dict(worker.grant.needs).get("CPU", 0)
 
     @precondition(lambda self: self.processes)
     @rule(worker=picks)
@@ -371,6 +415,39 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert set(self.attempts_ended.values()) <= {1}
 
     @invariant()
+    def whoever_holds_an_ended_task_has_its_result(self):
+        state = self.state
+        for task_id, caller_id in self.callers.items():
+            caller = state.clients.get(caller_id)
+            has_ended = task_id not in state.tasks and task_id not in self.actors
+            if has_ended and caller and task_id in caller.holds:
+                assert self.results[caller_id, task_id] == 1
+        for task_id in self.cancelled & self.values.keys():
+            assert self.values[task_id].kind == "TaskCancelledError"
+
+    @invariant()
+    def retries_and_restarts_are_used_up_and_no_more(self):
+        for task in self.state.tasks.values():
+            if not task.is_constructor and (limit := self.specs[task.id].max_retries) != -1:
+                assert task.attempt - task.free_attempts <= limit
+        for actor in self.state.actors.values():
+            limit = actor.spec.max_restarts
+            assert limit == -1 or actor.restarts - actor.free_restarts <= limit
+        for task_id in self.values.keys() & self.specs.keys():
+            if getattr(self.values[task_id], "kind", None) == "WorkerCrashedError":
+                assert self.attempts_ended[task_id, self.specs[task_id].max_retries]
+
+    @invariant()
+    def the_scheduler_knows_what_each_worker_has(self):
+        for worker_id, process in self.processes.items():
+            worker = self.state.workers[worker_id]
+            assert self.state.nodes[worker.launch.node_id].alive or process.doomed
+            if not process.for_actor:
+                waiting = [run for run in process.inbox if run.ticket in process.tickets]
+                runs = filter(None, [process.running, *waiting])
+                assert [run.task for run in runs] == list(worker.tasks)
+
+    @invariant()
     def every_pin_has_a_reason(self):
         state, pins = self.state, Counter()
         for client in state.clients.values():
@@ -429,7 +506,7 @@ class SchedulerMachine(RuleBasedStateMachine):
 
 TestScheduler = SchedulerMachine.TestCase
 TestScheduler.settings = settings(
-    max_examples=int(os.environ.get("SUNGLINT_TEST_EXAMPLES", "60")),
+    max_examples=int(os.environ.get("SUNGLINT_TEST_EXAMPLES", "100")),
     stateful_step_count=60,
     derandomize=True,
     database=None,

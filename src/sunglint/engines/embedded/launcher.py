@@ -18,6 +18,13 @@ class Link(NamedTuple):
     """The node, if this process started it."""
 
 
+def working_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # It has been deleted.
+        return "/"
+
+
 def start_session(
     head: NodeSpec,
     *,
@@ -28,10 +35,11 @@ def start_session(
 ) -> Link:
     startup.can_fork()  # Refuses a bad setting here, where the user sees the error.
     start = startup.NodeStart(head, can_grow, persistent, temp_dir, registry.folder(), metrics_port)
+    cwd = working_directory()
     ours, theirs = map(_clear_of_standard_streams, socket.socketpair())
     with theirs:
         process = startup.execute(
-            start, [theirs.fileno()], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+            start, [theirs.fileno()], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, cwd=cwd
         )
     return Link(ours, process)
 

@@ -84,7 +84,7 @@ def execute(start: Start, descriptors: list[int], **options: Any) -> subprocess.
     )
     assert process.stdin is not None
     with process.stdin as pipe:
-        path = [os.path.abspath(entry) for entry in sys.path]
+        path = [os.path.join(options.get("cwd", ""), entry) for entry in sys.path]
         pipe.write(marshal.dumps((path, msgpack.encode((start, descriptors)))))
     return process
 

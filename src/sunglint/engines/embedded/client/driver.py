@@ -11,7 +11,7 @@ import threading
 from sunglint.core.engine import SessionConfig
 from sunglint.engines.embedded import wire
 from sunglint.engines.embedded.client.engine import EmbeddedEngine
-from sunglint.engines.embedded.launcher import Link
+from sunglint.engines.embedded.launcher import Link, working_directory
 
 
 class DriverEngine(EmbeddedEngine):
@@ -19,10 +19,7 @@ class DriverEngine(EmbeddedEngine):
         super().__init__(link.channel)
         self._handlers[wire.Output] = _show_output
         self._handlers[wire.Notice] = _show_notice
-        try:
-            cwd = os.getcwd()
-        except FileNotFoundError:
-            cwd = "/"
+        cwd = working_directory()
         job = wire.JobContext(
             entrypoint=shlex.join(getattr(sys, "argv", [])).encode(errors="replace").decode(),
             cwd=os.fsencode(cwd),

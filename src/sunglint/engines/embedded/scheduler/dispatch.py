@@ -18,6 +18,7 @@ from sunglint.engines.embedded.scheduler import (
     tasks,
     workers,
 )
+from sunglint.engines.embedded.scheduler.capacity import Grant
 from sunglint.engines.embedded.scheduler.model import QUEUED, Client, Queue, Task, Worker
 from sunglint.engines.embedded.scheduler.state import State
 
@@ -28,6 +29,7 @@ MOST_PIPELINED = 128
 STALL_S = 0.02
 
 _FEW_QUEUES = 16
+_OVERTAKEN_S = 1.0
 _RANK = operator.attrgetter("rank")
 
 _FORCED = wire.Failure("TaskCancelledError", "its task was cancelled with force=True")
@@ -38,13 +40,39 @@ def dispatch(state: State, contended: bool) -> None:
     queues = list(state.queues.values())
     if len(queues) > 1:
         queues.sort(key=_RANK)
-    for position, queue in enumerate(queues, 1):
+    set_aside: list[Grant] = []
+    most_cpu: int | None = None
+    for queue in queues:
+        if contended and queue.checked == state.layout and len(queues) > _FEW_QUEUES:
+            # With many kinds of request, most are plainly too large for what is left.
+            most_cpu = _most_free_cpu(state) if most_cpu is None else most_cpu
+            if queue.cpu > most_cpu:
+                continue
         contended = _serve(state, queue, contended)
-        if contended and len(queues) - position > _FEW_QUEUES and not _has_free_cpu(state):
-            layout = state.layout
-            for other in [q for q in queues[position:] if q.checked != layout or not q.needs_cpu]:
-                _serve(state, other, contended)
-            return
+        if queue.since == state.now:
+            most_cpu = None
+        elif not set_aside and queue.tasks and queue is not queues[-1]:
+            set_aside = _set_cpus_aside(state, queue)
+            most_cpu = None if set_aside else most_cpu
+    for grant in set_aside:
+        grant.release()
+
+
+def _set_cpus_aside(state: State, queue: Queue) -> list[Grant]:
+    """Keep narrower tasks from taking each CPU as it frees, while a wide one collects enough.
+
+    Only from 1 to 2 s into its wait, 4 to 8 s, 16 to 32 s and so on: the tasks that hold the rest
+    may run for hours, or may themselves be waiting for those that are held back.
+    """
+    waited = (state.now - queue.since) / _OVERTAKEN_S
+    if waited < 1 or int(waited).bit_length() % 2 == 0 or queue.warned:
+        return []
+    others = tuple(need for need in queue.shape.needs if need[0] != "CPU")
+    for pool in placement.allowed_pools(state, queue.shape):
+        free = pool.free.get("CPU", 0)
+        if 0 < free < queue.cpu and pool.could_hold(queue.shape.needs) and pool.copy().take(others):
+            return list(filter(None, [pool.take((("CPU", free),))]))
+    return []
 
 
 def _serve(state: State, queue: Queue, contended: bool) -> bool:
@@ -62,10 +90,10 @@ def _serve(state: State, queue: Queue, contended: bool) -> bool:
     return contended
 
 
-def _has_free_cpu(state: State) -> bool:
+def _most_free_cpu(state: State) -> int:
     pools = [node.pool for node in state.nodes.values() if node.accepts_work]
     pools += [pool for group in state.groups.values() for pool in group.pools if pool]
-    return any(pool.free.get("CPU", 0) > 0 for pool in pools)
+    return max([0, *(pool.free.get("CPU", 0) for pool in pools)])
 
 
 def _head(queue: Queue) -> Task | None:

@@ -216,7 +216,7 @@ class Queue(Record):
     """When a task last left it."""
     rank: tuple[int, float]
     """The deepest, and then the one with the oldest task, is lowest and served first."""
-    needs_cpu: bool
+    cpu: int
     tasks: deque[Task] = field(default_factory=deque)
     """Tasks that have been cancelled stay until they reach the front."""
     definitions: dict[int, Definition] = field(default_factory=dict)

@@ -184,8 +184,8 @@ def enqueue(state: State, task: Task, *, first: bool = False) -> None:
     queue = state.queues.get(task.shape)
     if queue is None:
         shape = task.shape
-        rank, needs_cpu = (-shape.depth, state.wall), "CPU" in dict(shape.needs)
-        queue = state.queues[shape] = Queue(shape, state.now, rank, needs_cpu)
+        rank, cpu = (-shape.depth, state.wall), dict(shape.needs).get("CPU", 0)
+        queue = state.queues[shape] = Queue(shape, state.now, rank, cpu)
     if first:
         queue.tasks.appendleft(task)
     else:

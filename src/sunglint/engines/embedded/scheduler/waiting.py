@@ -32,6 +32,7 @@ def check(state: State) -> None:
             reason = diagnosis.why_group_waiting(state, group)
             state.warn(group.job, f"{_title(group)} {reason.text}")
     record_reasons(state)
+    state.should_dispatch = True  # CPUs that were set aside may be due back.
     if any(not queue.warned for queue in state.queues.values()) or any(
         not group.warned for group in state.pending_groups.values()
     ):
