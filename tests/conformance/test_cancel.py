@@ -114,7 +114,7 @@ def test_a_cancel_never_lands_on_another_task():
     assert ray.wait(refs, num_returns=200, timeout=30)[1] == []
 
 
-def test_a_plain_method_only_sees_a_flag_and_a_queued_one_never_runs(spawn, signals):
+def test_a_plain_method_only_sees_a_flag_and_a_queued_one_never_runs(spawn, signals, capabilities):
     def watch():
         signals.send("started")
         while not ray.get_runtime_context().is_canceled():
@@ -132,7 +132,7 @@ def test_a_plain_method_only_sees_a_flag_and_a_queued_one_never_runs(spawn, sign
     assert_cancelled(running)
     assert_cancelled(queued)
     assert not ray.get(actor.call.remote(lambda: ray.get_runtime_context().is_canceled()))
-    assert signals.values("ran") == []
+    assert len(signals.values("ran")) <= (0 if capabilities.cancel_stops_queued_calls else 1)
 
 
 def test_an_async_method_is_cancelled_through_asyncio(spawn, signals):

@@ -40,6 +40,25 @@ def test_arguments_arrive_as_they_were_given():
     assert repr(ray.get(echo.remote(*args, **kwargs))) == repr((args, kwargs))
 
 
+def test_a_value_keeps_its_types_and_its_sharing_on_every_way():
+    @ray.remote
+    def twice(value):
+        yield from (value, value)
+
+    shared, cycle = [1], []
+    cycle.append(cycle)
+    for value in (bytearray(b"x"), {"a": [bytearray(b"x")]}, cycle, [shared, shared]):
+        refs = [
+            ray.put(value),
+            call.remote(lambda same: same, value),
+            *call.options(num_returns=2).remote(lambda same: [same, same], value),
+            *twice.remote(value=value),
+        ]
+        arrived = ray.get(refs)
+        assert repr(arrived) == repr([value] * 6)
+    assert all(first is second for first, second in arrived)
+
+
 def test_arguments_are_captured_when_the_call_is_made(signals):
     blocker = call.remote(signals.wait, "go")
     items = [1]

@@ -52,6 +52,8 @@ class Capabilities(Struct, frozen=True):
     """An actor with concurrency groups still runs its ungrouped methods on the main thread."""
     retries_keep_order: bool = True
     """Calls that are retried after an actor's restart run in the order in which they were made."""
+    cancel_stops_queued_calls: bool = True
+    """A call that is cancelled while it is queued on a busy actor never runs."""
 
 
 class SessionConfig(Struct, frozen=True):

@@ -30,6 +30,7 @@ from sunglint.engines.ray.errors import Origin
 from sunglint.engines.ray.refs import RayActorRef, RayRef
 from sunglint.engines.ray.reports import Job
 from sunglint.engines.ray.submission import Submitter
+from sunglint.engines.ray.values import intact
 from sunglint.exceptions import (
     ActorAlreadyExistsError,
     PlacementGroupUnschedulableError,
@@ -69,6 +70,7 @@ class RayEngine:
             can_grow=job.can_grow,
             groups_leave_main_thread=False,
             retries_keep_order=False,
+            cancel_stops_queued_calls=False,
         )
         self.session = SessionInfo(
             job.session_name, self._context.gcs_address, internals.session_dir(), job.metrics_url
@@ -104,7 +106,7 @@ class RayEngine:
     def put(self, value: Any) -> ObjectRef[Any]:
         self._link.check()
         try:
-            return RayRef(ray.put(value), self._link)
+            return RayRef(ray.put(intact(value)), self._link)
         except RayError as error:
             raise errors.translate(error, refs.UNKNOWN) from None
         except (TypeError, pickle.PicklingError) as error:

@@ -29,6 +29,7 @@ from sunglint.core.specs import STREAMING, TaskSpec
 from sunglint.engines.ray import errors, internals, scope
 from sunglint.engines.ray.reports import Ran
 from sunglint.engines.ray.scope import Call, Header, Resident, Scope
+from sunglint.engines.ray.values import intact
 from sunglint.exceptions import RayError, RuntimeEnvSetupError
 
 internals.share_pickling_state()
@@ -108,10 +109,10 @@ class AsyncHost(_Host):
             if inspect.isasyncgen(items):
                 async with contextlib.aclosing(items):
                     async for item in items:
-                        yield item
+                        yield intact(item)
             else:
                 for item in items:
-                    yield item
+                    yield intact(item)
 
 
 def _call(shipped: Shipped, host: _Host | None, args: Args, kwargs: Kwargs) -> Any:
@@ -121,7 +122,9 @@ def _call(shipped: Shipped, host: _Host | None, args: Args, kwargs: Kwargs) -> A
 
 def _stream(shipped: Shipped, host: _Host | None, args: Args, kwargs: Kwargs) -> Iterator[Any]:
     with _Attempt(args[0]) as spec:
-        yield from _invoke(shipped, host, spec, args, kwargs)
+        for item in _invoke(shipped, host, spec, args, kwargs):
+            yield intact(item)
+            del item  # It may be large, and the next is about to be made.
 
 
 def _invoke(
@@ -144,7 +147,7 @@ def _target(shipped: Shipped, host: _Host | None, spec: TaskSpec) -> Any:
 
 def _returns(result: Any, spec: TaskSpec) -> Any:
     if spec.num_returns in (1, STREAMING):
-        return result
+        return intact(result)
     if spec.num_returns == 0:
         return None
     try:
@@ -152,7 +155,7 @@ def _returns(result: Any, spec: TaskSpec) -> Any:
     except TypeError:
         found = f"one {type(result).__name__}"
     else:
-        result = tuple(values)
+        result = tuple(map(intact, values))
         if len(result) == spec.num_returns:
             return result
         found = f"{len(result)} values"

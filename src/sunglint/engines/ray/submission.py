@@ -26,6 +26,7 @@ from sunglint.engines.ray.output import Readers
 from sunglint.engines.ray.refs import RayActorRef, RayGenerator, RayRef
 from sunglint.engines.ray.reports import ActorCreated, Definition, Submitted
 from sunglint.engines.ray.scope import Header, Scope
+from sunglint.engines.ray.values import intact
 from sunglint.exceptions import ActorHandleNotFoundError
 from sunglint.history.events import TaskDefinition, TaskType
 
@@ -212,7 +213,7 @@ class Submitter:
     def _argument(self, value: Any, awaits: list[str]) -> Any:
         """Ray resolves only its own refs, and only at the top level."""
         if not isinstance(value, ObjectRef):
-            return value
+            return intact(value)
         raw = refs.unwrap(value, self._link)
         self._has_passed_refs = True
         # The id of a value from `put` names the task that put it, which need not end first.
