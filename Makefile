@@ -8,7 +8,7 @@ ARGS ?=
 BIN = $(VENV)/bin
 LOOPBACK_ONLY = $(BIN)/python tools/loopback-only
 
-.PHONY: help demo test lint format bench clean
+.PHONY: help demo test lint format soak bench clean
 .DELETE_ON_ERROR:
 
 help:
@@ -16,6 +16,7 @@ help:
 	@echo 'make test     run the tests          (ARGS="tests/data --engine embedded")'
 	@echo 'make lint     run ruff, mypy and import-linter'
 	@echo 'make format   apply what ruff can fix'
+	@echo 'make soak     drive the scheduler through 5,000 random histories'
 	@echo 'make bench    compare with Ray       (ARGS="start core --rounds 5")'
 	@echo 'make clean    remove the virtual environments and caches'
 
@@ -37,6 +38,9 @@ lint: $(VENV)/installed
 format: $(VENV)/installed
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+soak: $(VENV)/installed
+	SUNGLINT_TEST_EXAMPLES=5000 $(BIN)/pytest --timeout 3600 tests/engines/embedded/test_scheduler_machine.py
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -16,7 +16,7 @@ class Inventory:
     def __init__(self, head: NodeSpec) -> None:
         self._memory = machine.memory()
         self.store_budget = head.object_store_memory or int(self._memory * _STORE_SHARE)
-        self._models = machine.gpu_models() if head.num_gpus != 0 else []
+        self._models = machine.gpu_models()
         self._visible = machine.visible_gpus()
         self._gpus_given = 0
         self._has_head = False
@@ -32,10 +32,15 @@ class Inventory:
             "node:__internal_head__": 0 if self._has_head else 1,
         }
         self._has_head = True
-        detected = {}
-        if gpu_ids and self._models and (kind := re.search(r"\w+\s+([A-Z0-9]+)", self._models[0])):
-            detected[labels.ACCELERATOR_TYPE] = kind[1]
+        detected = self._model_label(gpu_ids[0]) if gpu_ids else {}
         return NodeAdded(node_id, resources | spec.resources, gpu_ids, detected | spec.labels)
+
+    def _model_label(self, gpu_id: str) -> dict[str, str]:
+        index = int(gpu_id) if gpu_id.isdigit() else 0
+        # The word with a digit in it: "A100" in "NVIDIA A100-SXM4-40GB".
+        if index < len(self._models) and (word := re.search(r"[A-Z]*\d\w*", self._models[index])):
+            return {labels.ACCELERATOR_TYPE: word[0]}
+        return {}
 
     def _take_gpus(self, count: int | None) -> tuple[str, ...]:
         """Nodes get different GPUs while there are any. Declared ones are numbered onwards."""
