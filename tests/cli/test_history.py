@@ -82,6 +82,11 @@ def test_an_awkward_name_stays_text_in_every_format(command):
         assert f"'{spelled_out}" in [row["name"] for row in csv.DictReader(io.StringIO(text))]
 
 
+def test_a_doubled_equals_sign_before_text_is_pointed_out(command):
+    assert command("list", "tasks", "-f", "name==work") == ""
+    assert "the text '=work' in name" in command.notes
+
+
 def test_the_summary_counts_by_state(command):
     rows = csv.DictReader(io.StringIO(command("summary", "tasks", "--format", "csv")))
     [work] = [row for row in rows if row["name"] == "work"]
@@ -117,6 +122,7 @@ def test_the_other_resources_are_listed(command, resource):
         (["list", "tusks"], 2, "Choose from: tasks, actors"),
         (["list", "tasks", "-f", "status=FAILED"], 2, "Choose from: actor_id"),
         (["list", "tasks", "-f", "state~FAILED"], 2, "Choose from: =, !="),
+        (["list", "tasks", "-f", "state==FAILED"], 2, "Choose from: =, !="),
         (["list", "tasks", "-f", "FAILED"], 2, "such as state=FAILED"),
         (["list", "tasks", "--since", "yesterday"], 2, "--since takes an age"),
         (["list", "tasks", "--session", "nowhere"], 1, "no history of a session 'nowhere'"),

@@ -1,6 +1,9 @@
 import json
+import os
+import re
 import time
 
+import psutil
 import pytest
 
 import sunglint
@@ -42,7 +45,32 @@ def test_status_shows_what_is_in_use_and_what_waits_and_later_how_it_ended(
     assert json.loads(command("status", "-s", folder, "--format", "json"))["pending"] == [pending]
 
     sunglint.shutdown()
-    assert "has ended. This is from its history.\nAttempts: 4 FAILED\n" in command("status")
+    ended = r"has ended\. This is from its history, as of 2.*\.\nAttempts: 4 FAILED\n"
+    assert re.search(ended, command("status"))
+
+
+def test_a_resource_s_name_stays_text(command, start):
+    start(resources={"red\x1b[31m": 1, "time_ms": 2})
+    header, row = command("status").split("total):\n")[1].splitlines()[:2]
+    assert "RED\\x1b[31M  TIME_MS" in header
+    assert "0 / 2" in row
+
+
+def test_a_session_whose_engine_is_frozen_is_read_from_its_history(command, start, monkeypatch):
+    start()
+    worker_pid = sunglint.get(sunglint.remote(lambda: os.getpid()).remote())
+    state.summarize_tasks()
+    node = psutil.Process(worker_pid)
+    while node.ppid() != os.getpid():
+        node = node.parent()
+    node.suspend()
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr("sunglint.engines.embedded.client.endpoint._ANSWER_S", 0.1)
+            report = json.loads(command("status", "--format", "json"))
+    finally:
+        node.resume()
+    assert (report["source"], report["attempts"]) == ("history", {"FINISHED": 1})
 
 
 def test_a_live_session_s_objects_are_listed(command, start):

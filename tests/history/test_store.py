@@ -167,6 +167,13 @@ def test_the_values_of_environment_variables_are_never_stored(store, make):
     assert (b"TOKEN" in content, b"hunter2" in content) == (True, False)
 
 
+def test_the_credentials_in_a_package_s_url_are_never_stored(store, make):
+    environment = {"pip": ["git+https://me:hunter2@git.invalid/a.git@v1"]}
+    history = store([make.definition(runtime_env=environment), make.attempt(1)], ended=True)
+    content = Path(history.folder, folders.STORE_FILE).read_bytes()
+    assert (b"https://***@git.invalid/a.git@v1" in content, b"hunter2" in content) == (True, False)
+
+
 def test_a_huge_traceback_keeps_both_its_ends(store, make):
     message = "Traceback" + "x" * 10**6 + "ValueError: the cause"
     [task] = store([make.attempt(1, "FAILED", error_message=message)]).find(TASKS, "1")

@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pytest
 
+from sunglint.cli import main
 from sunglint.history.events import FeedCounters, LibraryEvent, LogChunk
 from sunglint.history.folders import STORE_FILE
 from sunglint.history.limits import Limits
@@ -95,6 +96,41 @@ def test_nothing_stays_running_however_a_session_ends(start_writer, make, how, s
         assert history.state == state
 
 
+def test_without_wal_a_store_opens_after_its_writer_was_killed_as_it_wrote(start_writer, make):
+    prelude = """
+import os
+from sunglint.history import folders, store
+folders.is_on_network = lambda path: True
+def write_and_die(db, attempts, write=store.write_attempts):
+    db.execute("PRAGMA cache_size = 1")  # So that the file changes before the commit.
+    write(db, attempts)
+    if len(attempts) > 2:
+        os.kill(os.getpid(), 9)
+store.write_attempts = write_and_die
+"""
+    writer = start_writer(prelude=prelude)
+    writer.send([make.definition(), make.attempt(1), make.attempt(2, "RUNNING")])
+    writer.sync()
+    send_tasks(writer, make, 10, 1000)
+    writer.sync()
+    assert writer.process.wait(60) == -signal.SIGKILL
+    assert f"{STORE_FILE}-journal" in os.listdir(writer.folder)
+    assert counts(writer) == {"FINISHED": 1, "FAILED": 1}
+
+
+def test_status_answers_from_the_history_while_its_writer_is_frozen(start_writer, make, capsys):
+    writer = start_writer()  # As on Ray, no engine takes the command's questions.
+    writer.send([make.definition(), make.attempt(1, "PENDING_NODE_ASSIGNMENT")])
+    writer.sync()
+    writer.process.send_signal(signal.SIGSTOP)
+    with pytest.raises(SystemExit) as ending:
+        main(["status", "--session", "session"])
+    assert not ending.value.code
+    shown = capsys.readouterr().out
+    assert "is running. This is from its history, as of 2" in shown
+    assert "1 PENDING_NODE_ASSIGNMENT" in shown
+
+
 def test_the_writer_outlives_the_signals_that_end_its_engine(start_writer, make):
     writer = start_writer()
     writer.sync()
@@ -141,6 +177,14 @@ def test_closing_does_not_wait_for_ever_on_a_frozen_writer(start_writer, make):
     assert counts(writer) == {"FINISHED": 1}
 
 
+def test_events_that_a_frozen_writer_never_took_are_not_lost_in_silence(start_writer):
+    writer = start_writer()
+    writer.process.send_signal(signal.SIGSTOP)
+    writer.send([LogChunk(7, "out", 0, 1.0, bytes(16 * 2**20), None, 0)])
+    assert writer.feed.close(0.05) is False
+    assert ["has stopped" in each for each in writer.feed.receive().warnings] == [True]
+
+
 def test_a_dead_writer_is_one_warning_and_counted_drops(start_writer, make):
     writer = start_writer()
     writer.send([make.definition()])
@@ -162,7 +206,11 @@ def test_a_locked_store_loses_nothing_once_it_is_free(start_writer, make, eventu
         other.execute("BEGIN IMMEDIATE")
         send_tasks(writer, make, 0, 1000)
         writer.sync()
+        with History(writer.folder) as history:
+            assert "may lack the latest events" in history.warning(is_live=True)
     eventually(lambda: writer.send([]) or writer.feed.counters.stored == 1001)
+    with History(writer.folder) as history:
+        assert history.warning(is_live=True) is None
     assert counts(writer) == {"FINISHED": 999, "FAILED": 1}
     assert ["locked" in warning for warning in writer.warnings] == [True]
 

@@ -110,6 +110,18 @@ def test_awkward_tags_stay_text_and_clashing_names_cannot_break_a_scrape(running
     assert running.values("sunglint_metrics_refused_total") == {(): 3}
 
 
+def test_tags_cannot_make_a_series_appear_twice_or_hide_another(running):
+    running.report(
+        "a",
+        *(MetricSeries("counter", "rows", "", tags, 1) for tags in ({}, {"table": ""})),
+        *(MetricSeries("histogram", "wait", "", {"le": tag}, 1, [], [1]) for tag in "xy"),
+        *(MetricSeries("gauge", "depth", "", {"WorkerId": tag}, 1) for tag in "xy"),
+    )
+    assert running.values("ray_rows_total") == {(): 2}
+    assert running.values("ray_wait_bucket", "tag_le", "le") == {("x", "+Inf"): 1, ("y", "+Inf"): 1}
+    assert running.values("ray_depth", "tag_WorkerId", "WorkerId") == {("x", "a"): 1, ("y", "a"): 1}
+
+
 def test_the_engine_s_metrics_have_ray_s_names(running):
     running.send(
         TaskDefinition(1, "NORMAL_TASK", "work", "work", 1),

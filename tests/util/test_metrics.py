@@ -94,10 +94,12 @@ def test_every_process_reaches_one_endpoint(start, engine, eventually, request):
             rows.inc(100, {"table": "b"})
             Gauge("depth").set(7)
 
+    rows.inc(5, {"table": "caf\udce9"})  # As `os.listdir` gives a name that is not UTF-8.
     rows.inc()
     holder = Holder.remote()
     sunglint.get([count.options(name="count").remote() for _ in range(10)])
     eventually(lambda: total("ray_rows_total", table="a") == 21)
+    assert total("ray_rows_total", table="caf\\udce9") == 5
     eventually(lambda: total("ray_wait_bucket", le="2.0") == 10)
     eventually(lambda: total("ray_depth") == 7)
     eventually(lambda: total("ray_tasks", Name="count", State="FINISHED") == 10)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -163,6 +164,15 @@ def test_a_task_s_log_is_its_own(session):
     refs = finish([speak.remote(f"line {number}") for number in range(6)])
     logs = ["".join(state.get_log(task_id=ref.task_id().hex())) for ref in refs]
     assert logs == [f"line {number}\n" for number in range(6)]
+
+
+def test_a_log_may_be_read_by_one_thread_after_another(session):
+    ref = sunglint.remote(lambda: print("hello")).remote()
+    sunglint.get(ref)
+    lines = state.get_log(task_id=ref.task_id().hex())
+    first = next(lines)
+    with ThreadPoolExecutor(1) as pool:
+        assert first + pool.submit("".join, lines).result() == "hello\n"
 
 
 def test_dropped_rows_are_never_passed_over_in_silence(start, monkeypatch):

@@ -57,7 +57,7 @@ def list_rows(
     listed = resource_named(resource)
     is_task_table = listed is TASKS and output is Format.table and not detail
     question = Query(
-        filters=[parse_filter(text) for text in filters or ()],
+        filters=[parse_filter(text, listed) for text in filters or ()],
         since=parse_instant("--since", since),
         until=parse_instant("--until", until),
         order_by=order_by,
@@ -78,6 +78,9 @@ def list_rows(
             )
         elif not page.rows:
             note(f"No {listed.name.replace('_', ' ')} to show in {history.name}.")
+            for column, _, value in question.filters:
+                if value.startswith("="):
+                    note(f"This looked for the text {value!r} in {column}. The operator is one =.")
     _note_dropped(page.dropped, "rows that might match")
 
 

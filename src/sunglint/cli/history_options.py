@@ -13,6 +13,7 @@ import typer
 
 from sunglint.cli.errors import BAD_USAGE, CommandError
 from sunglint.cli.output import Format, note, printable
+from sunglint.exceptions import RayError
 from sunglint.history.query import Filter
 from sunglint.history.resources import OBJECTS, RESOURCES, Resource
 
@@ -44,7 +45,7 @@ def reading(
     """The history of a session, brought up to date if its engine can be reached."""
     from sunglint.history.reader import History, HistoryError
     from sunglint.history.sessions import find_folder
-    from sunglint.util.state._access import WRITER_STOPPED, load_objects, not_caught_up
+    from sunglint.util.state._access import load_objects, not_caught_up
 
     try:
         with connecting(session) as engine:
@@ -52,8 +53,8 @@ def reading(
             if engine is not None and not engine.sync_history(wait_s):
                 note(not_caught_up(wait_s))
             history = History(find_folder(engine.name if engine else named(session)), timeout)
-            if engine is not None and history.state == "KILLED":
-                note(WRITER_STOPPED)
+            if warning := history.warning(is_live=engine is not None):
+                note(warning)
             if resource is OBJECTS:
                 load_objects(history, engine)
         with history:
@@ -74,7 +75,12 @@ def connecting(session: str | None) -> Iterator[Admin | None]:
     if session is not None and session.startswith(SCHEME):
         engine: Admin | None = Admin(launcher.join_session(session))
     else:
-        engine = Admin.find(name=named(session))
+        try:
+            engine = Admin.find(name=named(session))
+        except (RayError, OSError) as error:
+            # It is frozen or ending, and neither spoils its history.
+            note(f"The running session did not answer, so this is what it has stored. {error}")
+            engine = None
     try:
         yield engine
     finally:
@@ -94,7 +100,7 @@ def resource_named(text: str, among: tuple[str, ...] = tuple(RESOURCES)) -> Reso
     return RESOURCES[name]
 
 
-def parse_filter(text: str) -> Filter:
+def parse_filter(text: str, resource: Resource) -> Filter:
     if not (match := _FILTER.fullmatch(text)):
         raise CommandError(
             f"A filter is a column, an operator and a value, such as state=FAILED, not {text!r}. "
@@ -102,6 +108,10 @@ def parse_filter(text: str) -> Filter:
             BAD_USAGE,
         )
     column, operator, value = match.groups()
+    is_text = any(each.name == column and each.kind == "text" for each in resource.columns())
+    if not is_text and value.startswith(("=", "~")):
+        # Only text can begin so. Elsewhere it is a mistyped operator, to be refused as one.
+        operator, value = operator + value[0], value[1:]
     return column, operator, value.strip()
 
 

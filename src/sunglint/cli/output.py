@@ -76,10 +76,11 @@ def show_table(rows: Sequence[Row], columns: Sequence[str]) -> None:
     lines: list[list[str]] = [[] for _ in range(len(rows) + 1)]
     for column in columns:
         values = [row.get(column) for row in rows]
-        cells = [_table_cell(column, value) for value in values]
+        # A column may bear the name of a user's resource.
+        is_time = _TIME_COLUMN.fullmatch(column) and str not in map(type, values)
+        cells = [_clock(value) if is_time else _table_cell(column, value) for value in values]
         if any(cells):
-            is_time = _TIME_COLUMN.fullmatch(column)
-            cells.insert(0, (column.removesuffix("_ms") if is_time else column).upper())
+            cells.insert(0, _one_line((column.removesuffix("_ms") if is_time else column).upper()))
             width = max(map(cell_len, cells))
             to_right = not is_time and all(
                 type(each) in (int, float, type(None)) for each in values
@@ -102,15 +103,23 @@ def size(count: float) -> str:
 def _table_cell(column: str, value: Any) -> str:
     if value is None or value in ({}, []):
         return ""
-    if _TIME_COLUMN.fullmatch(column):
-        return datetime.datetime.fromtimestamp(value / 1000).isoformat(" ", "milliseconds")
     if isinstance(value, float):
         return f"{value:,.3f}".rstrip("0").removesuffix(".")
     if isinstance(value, dict):
         value = " ".join(f"{key}={_text(each)}" for key, each in value.items())
-    text = printable(_text(value)).replace("\n", "\\n").replace("\t", "\\t")
+    text = _one_line(_text(value))
     is_cut = len(text) > _WIDEST_CELL and not column.endswith(("reason", "fields"))
     return f"{text[: _WIDEST_CELL - 3]}..." if is_cut else text
+
+
+def _clock(milliseconds: float | None) -> str:
+    if not milliseconds:  # Ray's columns hold 0 for an end that has not come.
+        return ""
+    return datetime.datetime.fromtimestamp(milliseconds / 1000).isoformat(" ", "milliseconds")
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def _csv_cell(value: Any) -> Any:

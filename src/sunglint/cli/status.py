@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import datetime
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,8 @@ class Status:
     metrics_url: str | None = None
     events: dict[str, int] | None = None
     attempts: dict[str, int] | None = None
+    written_at: str | None = None
+    """When the history was last written. It shows the age of an answer from a frozen writer."""
 
 
 def status(output: FormatOption = Format.table, session: SessionOption = None) -> None:
@@ -91,13 +94,23 @@ def _from_history(history: History) -> Status:
         attempts: Counter[str] = Counter()
         for row in attempt_counters(history):
             attempts[row["state"]] += row["received"]
-        pending = pending_work(history)
-        return Status(history.name, history.state, "history", nodes, pending, attempts={**attempts})
+        written_at = datetime.datetime.fromtimestamp(
+            history.value("SELECT updated_at FROM session")
+        )
+        return Status(
+            history.name,
+            history.state,
+            "history",
+            nodes,
+            pending_work(history),
+            attempts={**attempts},
+            written_at=written_at.astimezone().isoformat(" ", "seconds"),
+        )
 
 
 def _show(report: Status) -> None:
-    how = {"RUNNING": "is running", "ENDED": "has ended", "KILLED": "was killed"}[report.state]
-    source = " This is from its history." if report.source == "history" else ""
+    how = {"RUNNING": "is running", "KILLED": "was killed"}.get(report.state, "has ended")
+    source = f" This is from its history, as of {report.written_at}." if report.written_at else ""
     print(printable(f"The session {report.session} {how}.{source}"))
     if report.metrics_url:
         print(f"Metrics: {report.metrics_url}")

@@ -18,9 +18,14 @@ _CLOSE_ALL = (
     "WHERE state != 'REMOVED'",
     "UPDATE session SET updated_at = :at, state = :state",
 )
+_ENDINGS = {
+    "ENDED": ("JOB_ENDED", "The session was shut down."),
+    "KILLED": ("NODE_DIED", "The session was killed."),
+    "INCOMPLETE": ("HISTORY_ENDED", "The history could not be written past this point."),
+}
 
 
-def end_session(db: sqlite3.Connection, *, cleanly: bool, at: float | None = None) -> None:
+def end_session(db: sqlite3.Connection, ending: str, *, at: float | None = None) -> None:
     """Close whatever the engine left open, as of `at` or else of the last commit."""
     with db:
         db.execute("BEGIN IMMEDIATE")
@@ -31,11 +36,7 @@ def end_session(db: sqlite3.Connection, *, cleanly: bool, at: float | None = Non
             f"SELECT definition_id, 'FAILED', count(*), 0 FROM attempts WHERE {OPEN} GROUP BY 1"
         )
         add_ended_counts(db, counts.fetchall())
-        values = {
-            "at": at or updated_at,
-            "state": "ENDED" if cleanly else "KILLED",
-            "error_type": "JOB_ENDED" if cleanly else "NODE_DIED",
-            "why": "The session was shut down." if cleanly else "The session was killed.",
-        }
+        error_type, why = _ENDINGS[ending]
+        values = {"at": at or updated_at, "state": ending, "error_type": error_type, "why": why}
         for statement in _CLOSE_ALL:
             db.execute(statement, values)

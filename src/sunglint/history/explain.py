@@ -19,6 +19,7 @@ _FAILURES = {
     "OWNER_DIED": "the process that submitted it ended",
     "TASK_CANCELLED": "it was cancelled",
     "JOB_ENDED": "its program ended first",
+    "HISTORY_ENDED": "its true end is not known",
     "ACTOR_PLACEMENT_GROUP_REMOVED": "its actor's placement group was removed",
     "OUT_OF_MEMORY": "its node ran out of memory",
     "NODE_DIED": "its node was lost",

@@ -15,6 +15,7 @@ from sunglint.history.home import history_dir
 
 STORE_FILE = "history.sqlite3"
 LOCK_FILE = "writer.lock"
+_INCOMPLETE_FILE = "incomplete"
 
 _NETWORK_TYPES = re.compile(
     r"nfs|cifs|smb|afs|afpfs|webdav|9p|virtiofs|ceph|lustre|gpfs|beegfs|wekafs|panfs|gfs2|ocfs2"
@@ -67,6 +68,20 @@ def has_writer(folder: str) -> bool:
     except FileNotFoundError:
         pass
     return False
+
+
+def mark_incomplete(folder: str, incomplete: bool) -> None:
+    """Tell readers whether the store lacks events. An empty file fits even on a full disk."""
+    path = os.path.join(folder, _INCOMPLETE_FILE)
+    with contextlib.suppress(OSError):
+        if incomplete:
+            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+        else:
+            os.unlink(path)
+
+
+def is_incomplete(folder: str) -> bool:
+    return os.path.exists(os.path.join(folder, _INCOMPLETE_FILE))
 
 
 def remove(folder: Folder) -> None:

@@ -37,7 +37,7 @@ class Page(Struct):
 
 
 class History:
-    """Owned by one thread. Opening the store of a session that was killed closes its record."""
+    """Owned by one thread at a time. Opening a killed session's store closes its record."""
 
     def __init__(self, folder: str, timeout: float = math.inf) -> None:
         """`timeout` is the most seconds that any one query may take."""
@@ -48,6 +48,7 @@ class History:
         with self._explaining_errors():
             self._db = self._connect("ro")
             try:
+                self._undo_torn_commit()
                 self._check_format()
                 self.close_if_killed()
             except BaseException:
@@ -62,8 +63,22 @@ class History:
 
     @property
     def state(self) -> str:
-        """RUNNING, ENDED or KILLED."""
+        """RUNNING, ENDED, KILLED, or INCOMPLETE if its end could not be written."""
         return str(self.value("SELECT state FROM session"))
+
+    def warning(self, *, is_live: bool) -> str | None:
+        """What every answer must say if events are missing. `is_live`: its engine has answered."""
+        if folders.is_incomplete(self.folder):
+            return (
+                f"The history of {self.name} could not be written in full, so this answer may lack "
+                "the latest events. Was the disk full?"
+            )
+        if is_live and self.state == "KILLED":
+            return (
+                "This session's history writer has stopped. The history ends there, and shows what "
+                "was running then as killed."
+            )
+        return None
 
     def page(self, resource: Resource, question: Query) -> Page:
         query.select(resource, question)  # The limit is checked as it was given.
@@ -136,34 +151,43 @@ class History:
             yield
 
     def close_if_killed(self) -> None:
+        self._undo_torn_commit()
         if self.state != "RUNNING" or folders.has_writer(self.folder):
             return
+        ending = "INCOMPLETE" if folders.is_incomplete(self.folder) else "KILLED"
         try:
             with contextlib.closing(self._connect("rw")) as writable:
-                closing.end_session(writable, cleanly=False)
+                closing.end_session(writable, ending)
                 writable.execute("PRAGMA wal_checkpoint")
         except sqlite3.OperationalError:
             # The disk is read-only or full. Close the record in a temporary copy.
-            original, self._db = self._db, self._prepare(sqlite3.connect("", isolation_level=None))
+            original, self._db = self._db, self._open("")
             with contextlib.closing(original):
                 original.backup(self._db)
-            closing.end_session(self._db, cleanly=False)
+            closing.end_session(self._db, ending)
         else:
             # Sessions are ordered by this time, and reading one must not make it the last.
             ended_at = self.value("SELECT updated_at FROM session")
             with contextlib.suppress(OSError):
                 os.utime(os.path.join(self.folder, folders.STORE_FILE), (ended_at, ended_at))
 
+    def _undo_torn_commit(self) -> None:
+        """Without WAL, a writer killed as it commits leaves a store that only writing can open."""
+        journal = os.path.join(self.folder, f"{folders.STORE_FILE}-journal")
+        if os.path.exists(journal) and not folders.has_writer(self.folder):
+            with self._explaining_errors(), contextlib.closing(self._connect("rw")) as writable:
+                writable.execute("PRAGMA user_version")
+
     def _connect(self, mode: str) -> sqlite3.Connection:
         path = urllib.parse.quote(os.fsencode(os.path.join(self.folder, folders.STORE_FILE)))
-        wait = min(self._timeout, 10)
-        return self._prepare(
-            sqlite3.connect(
-                f"file:{path}?mode={mode}", timeout=wait, isolation_level=None, uri=True
-            )
-        )
+        return self._open(f"file:{path}?mode={mode}")
 
-    def _prepare(self, db: sqlite3.Connection) -> sqlite3.Connection:
+    def _open(self, uri: str) -> sqlite3.Connection:
+        wait = min(self._timeout, 10)
+        # A log's generator may be handed from one thread to the next, and takes this with it.
+        db = sqlite3.connect(
+            uri, timeout=wait, isolation_level=None, check_same_thread=False, uri=True
+        )
         db.create_function("same_json", 2, query.same_json, deterministic=True)
         db.create_function("casefold", 1, query.casefold, deterministic=True)
         db.set_progress_handler(lambda: time.monotonic() > self._deadline, 200_000)
@@ -177,7 +201,10 @@ class History:
                 f"to format {FORMAT_VERSION}. Upgrade Sunglint to read it."
             )
         if version == 0:
-            raise HistoryError(f"The history in {self.folder} is empty.")
+            raise HistoryError(
+                f"The history in {self.folder} is empty: its session is only starting, or could "
+                "not write it. Was the disk full?"
+            )
 
     @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:

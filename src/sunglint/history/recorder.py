@@ -86,6 +86,8 @@ class Recorder:
                 self._store.end_session(self._ended_cleanly)
         except (sqlite3.Error, OSError) as error:
             return self._fail(error)
+        if self.retry_at is not None:
+            self._store.mark_incomplete(False)
         self.retry_at, self._retry_delay = None, 0.5
         return None
 
@@ -109,6 +111,8 @@ class Recorder:
         self._events, self._drops, self.waiting_bytes = [], [], 0
 
     def _fail(self, error: Exception) -> str | None:
+        if self._store is not None:
+            self._store.mark_incomplete(True)
         self.retry_at = time.monotonic() + self._retry_delay
         self._retry_delay = min(2 * self._retry_delay, _LONGEST_RETRY_S)
         if self._has_warned:

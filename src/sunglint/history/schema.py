@@ -27,7 +27,7 @@ SNAPSHOT_TABLES: dict[type, tuple[str, str]] = {
 TABLES = """
 CREATE TABLE session (
     engine TEXT, version TEXT, hostname TEXT, started_at REAL, updated_at REAL,
-    state TEXT  -- RUNNING, ENDED or KILLED
+    state TEXT  -- RUNNING, ENDED, KILLED or INCOMPLETE
 );
 CREATE TABLE definitions (
     definition_id PRIMARY KEY, type TEXT, name TEXT, func_or_class_name TEXT, job_id,

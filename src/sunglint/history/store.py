@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import sqlite3
 import time
 from collections import defaultdict
@@ -23,6 +24,7 @@ from sunglint.history.wire import Dropped
 
 _LOCK_WAIT_S = 1.0
 _LONGEST_WAL_BYTES = 32 * 2**20
+_URL_CREDENTIALS = re.compile(r'(?<=://)[^/\s"]+@')
 
 
 class Store:
@@ -101,8 +103,11 @@ class Store:
                 # Each try waits for readers, so one that stays must not be waited for each time.
                 self._restart_wal_at = _LONGEST_WAL_BYTES + (size if is_held else 0)
 
+    def mark_incomplete(self, incomplete: bool) -> None:
+        folders.mark_incomplete(self._folder, incomplete)
+
     def end_session(self, cleanly: bool) -> None:
-        closing.end_session(self._db, cleanly=cleanly, at=time.time())
+        closing.end_session(self._db, "ENDED" if cleanly else "KILLED", at=time.time())
         # Without WAL, one file is the whole record, and opens on a read-only disk too.
         with contextlib.suppress(sqlite3.OperationalError):
             self._db.execute("PRAGMA busy_timeout = 0")
@@ -178,7 +183,9 @@ def _definition_row(definition: TaskDefinition) -> list[Any]:
     if variables := definition.runtime_env.get("env_vars"):
         # Values are often secrets. Engines send only names; this holds even if one does not.
         definition.runtime_env["env_vars"] = _names(variables)
-    return _row(definition)
+    *others, runtime_env = _row(definition)
+    # So is what comes before the host in a private package's URL.
+    return [*others, _URL_CREDENTIALS.sub("***@", runtime_env)]
 
 
 def _names(variables: Any) -> list[str]:

@@ -30,6 +30,11 @@ _SUFFIXES = {
     "gauge": ("",),
     "histogram": ("", "_bucket", "_count", "_sum"),
 }
+_OWN_LABELS = {
+    "counter": ("SessionName",),
+    "gauge": ("SessionName", "WorkerId"),
+    "histogram": ("SessionName", "le"),
+}
 
 
 class _Metric(Struct):
@@ -85,7 +90,8 @@ class Reported:
 
     def _merge(self, worker_id: str, process: _Process, change: MetricSeries) -> None:
         name = "ray_" + change.name.replace(":", "_")
-        tags = {_label_name(key): value for key, value in change.tags.items()}
+        # To Prometheus, an empty label and an absent one are the same series.
+        tags = {_label_name(key, change.kind): text for key, text in change.tags.items() if text}
         if change.kind == "gauge":
             tags["WorkerId"] = worker_id
         elif change.kind == "counter":
@@ -141,9 +147,11 @@ class Reported:
             process.gauges.clear()
 
 
-def _label_name(key: str) -> str:
+def _label_name(key: str, kind: str) -> str:
     name = re.sub(r"[^a-zA-Z0-9_]", "_", key)
-    return name if re.match(r"_?[a-zA-Z]", name) and name != "SessionName" else f"tag_{name}"
+    return (
+        name if re.match(r"_?[a-zA-Z]", name) and name not in _OWN_LABELS[kind] else f"tag_{name}"
+    )
 
 
 def _samples(labels: Labels, series: MetricSeries) -> Iterator[tuple[str, Labels, float]]:

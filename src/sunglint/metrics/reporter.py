@@ -58,8 +58,9 @@ class Reporter:
         with self._changed:
             series = self._changes.get(key)
             if series is None:
+                labels = {_sendable(name): _sendable(text) for name, text in tags.items()}
                 series = self._changes[key] = MetricSeries(
-                    instrument.kind, instrument.name, instrument.description, dict(tags), 0.0
+                    instrument.kind, instrument.name, _sendable(instrument.description), labels, 0.0
                 )
                 if instrument.kind == "histogram":
                     series.boundaries = list(instrument.boundaries)
@@ -92,3 +93,8 @@ class Reporter:
                     return
             self.flush()
             time.sleep(_PAUSE_S)
+
+
+def _sendable(text: str) -> str:
+    """Spell out lone surrogates, which the name of a file may hold and UTF-8 cannot."""
+    return text.encode(errors="backslashreplace").decode()

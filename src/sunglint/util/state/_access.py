@@ -13,11 +13,6 @@ from sunglint.history.reader import History, HistoryError
 from sunglint.history.sessions import find_folder
 from sunglint.util.state.exception import ServerUnavailable
 
-WRITER_STOPPED = (
-    "This session's history writer has stopped. The history ends there, and shows what was "
-    "running then as killed."
-)
-
 
 @runtime_checkable
 class ListsObjects(Protocol):
@@ -44,8 +39,8 @@ def open_history(
             warnings.warn(not_caught_up(timeout), stacklevel=4)
     try:
         with History(_folder(session, is_own=engine is not None), timeout) as history:
-            if engine is not None and history.state == "KILLED":
-                warnings.warn(WRITER_STOPPED, stacklevel=4)
+            if warning := history.warning(is_live=engine is not None):
+                warnings.warn(warning, stacklevel=4)
             if with_objects:
                 load_objects(history, engine)
             yield history
