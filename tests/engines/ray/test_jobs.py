@@ -3,15 +3,18 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import textwrap
 import time
 import urllib.request
+from collections import Counter
 
 import pytest
 
 import sunglint as ray
+from sunglint.engines.ray.known_headers import PUBLISH_AFTER
 from sunglint.exceptions import RayError, TaskCancelledError
 from sunglint.util import state
 
@@ -62,6 +65,41 @@ def test_every_task_is_counted_and_the_failures_are_found(shared_session):
     failed = [row for row in rows if row.state != "FINISHED"]
     assert [row.error_type for row in failed] == ["TASK_EXECUTION_EXCEPTION"] * 3
     assert all("ZeroDivisionError" in row.error_message for row in failed)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_busy_methods_keep_their_own_options_even_under_one_name(shared_session, is_async):
+    class Busy:
+        def pair(self, first, second=None):
+            return first, second
+
+        def other(self):
+            return "other"
+
+        if is_async:
+
+            async def rest(self):
+                pass
+
+    actor, name = ray.remote(Busy).remote(), f"busy {is_async}"
+    split, other = actor.pair.options(name=name, num_returns=2), actor.other.options(name=name)
+    count, one = PUBLISH_AFTER + 10, ray.put(1)
+    rounds = [
+        [*split.remote(i, second=one), other.remote(), actor.pair.remote(i)] for i in range(count)
+    ]
+    assert [ray.get(refs) for refs in rounds] == [[i, 1, "other", (i, None)] for i in range(count)]
+    functions = Counter((row.func_or_class_name, row.state) for row in attempts(name))
+    assert functions == {("Busy.pair", "FINISHED"): count, ("Busy.other", "FINISHED"): count}
+    ray.kill(actor)
+
+
+def test_joining_where_nothing_listens_names_the_address(engine):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        with pytest.raises(ConnectionError, match=f"No Ray cluster answers at {address}: nothing"):
+            ray.init(address)
+    assert not ray.is_initialized()
 
 
 def test_a_task_has_its_parent_worker_and_log(shared_session, eventually):
@@ -215,9 +253,9 @@ def test_a_detached_actor_serves_and_reports_to_a_later_job(driver, shared_sessi
 
 def test_a_workers_metrics_reach_the_drivers_endpoint(engine, ray_address, eventually):
     def count():
-        from sunglint.util.metrics import Counter
+        from sunglint.util import metrics
 
-        Counter("widgets_made").inc(3)
+        metrics.Counter("widgets_made").inc(3)
 
     def value(series):
         with urllib.request.urlopen(context.metrics_url, timeout=10) as reply:

@@ -116,3 +116,14 @@ def test_a_constructor_that_never_ran_ends_with_its_actor():
     ledger = tell(Ledger(), Submitted("a", "f", 1.0, None, "a"))
     ledger.actor_died("a", Loss(2.0, "ACTOR_DIED", "killed"))
     assert after_grace(ledger) == [(0, "FAILED", "ACTOR_DIED")]
+
+
+def test_calls_behind_an_error_too_large_for_their_caller_to_see_have_failed():
+    ledger = Ledger()
+    awaits = {"first": (), "second": ("first",), "third": ("second",), "unrelated": ()}
+    for task_id, awaited in awaits.items():
+        ledger.submitted(Submitted(task_id, "definition", 0, awaits=awaited), "driver")
+        ledger.settled(Settled(task_id, 2))
+    ledger.ran(Ran("first", 0, "definition", "worker", None, 1, 2, RAISED, "A long story"))
+    errors = {event.task_id: event.error_type for event in ledger.events(3, everything=True)}
+    assert errors == {"first": RAISED, "second": RAISED, "third": RAISED, "unrelated": None}

@@ -1,7 +1,8 @@
 """Runs Sunglint's calls inside Ray's workers.
 
 Ray infers from a function whether it is async or a generator, so each kind has its own wrapper.
-Every wrapper takes an encoded `Header`, and then the user's arguments.
+Every wrapper takes an encoded `Header`, and then the user's arguments. `call_known` alone finds
+its header by the call's name.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from sunglint.core.engine import Args, Kwargs
 from sunglint.core.environment import unmet_requirements
 from sunglint.core.remote_errors import task_error
 from sunglint.core.specs import STREAMING, TaskSpec
-from sunglint.engines.ray import errors, internals, scope
+from sunglint.engines.ray import errors, internals, known_headers, scope
 from sunglint.engines.ray.reports import Ran
 from sunglint.engines.ray.scope import Call, Header, Resident, Scope
 from sunglint.engines.ray.values import intact
@@ -71,7 +72,7 @@ class _Host:
     shipped: Shipped
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        actor_id = internals.current_actor_id()
+        actor_id = self.actor_id = internals.current_actor_id()
         header = _decode(args[0])
         assert header.actor is not None
         internals.allow_get_in_async_actor()
@@ -93,6 +94,10 @@ class Host(_Host):
     def call(self, *args: Any, **kwargs: Any) -> Any:
         return _call(self.shipped, self, args, kwargs)
 
+    def call_known(self, *args: Any, **kwargs: Any) -> Any:
+        header = known_headers.look_up(self.actor_id, internals.current_task_name())
+        return _call(self.shipped, self, (header, *args), kwargs)
+
     def stream(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
         yield from _stream(self.shipped, self, args, kwargs)
 
@@ -102,6 +107,10 @@ class AsyncHost(_Host):
         with _Attempt(args[0]) as spec:
             result = _invoke(self.shipped, self, spec, args, kwargs)
             return _returns(await result if inspect.iscoroutine(result) else result, spec)
+
+    async def call_known(self, *args: Any, **kwargs: Any) -> Any:
+        header = known_headers.look_up(self.actor_id, internals.current_task_name())
+        return await AsyncHost.call(self, header, *args, **kwargs)
 
     async def stream(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         with _Attempt(args[0]) as spec:

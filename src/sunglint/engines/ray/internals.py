@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import json
 import os
@@ -56,6 +57,10 @@ def current_attempt() -> tuple[str, int]:
     return core.get_current_task_id().hex(), core.get_current_task_attempt_number()
 
 
+def current_task_name() -> str:
+    return str(_worker.core_worker.get_current_task_name())
+
+
 def current_actor_id() -> str:
     return str(_worker.actor_id.hex())
 
@@ -81,6 +86,18 @@ def node_ip() -> str:
 
 def session_dir() -> str:
     return str(_worker.node.get_session_dir_path())
+
+
+# Actors
+
+
+def job_of_actor(actor_id: str) -> str:
+    return str(_compiled.ActorID.from_hex(actor_id).job_id.hex())
+
+
+def method_caller(actor: Any, method: str, **options: Any) -> Callable[[Any, Any], Any]:
+    """Takes args and kwargs. Ray's `remote` would check the same options again at every call."""
+    return functools.partial(actor._actor_method_call, method, **options)
 
 
 # Pickling
@@ -148,9 +165,9 @@ def failures(ready: Sequence[Any]) -> dict[Any, BaseException]:
 # The cluster's tables
 
 
-def remember(key: str, value: bytes, client: Any = None) -> None:
+def remember(key: str, value: bytes, client: Any = None, *, overwrite: bool = True) -> None:
     (client or _worker.gcs_client).internal_kv_put(
-        key.encode(), value, True, _NAMESPACE, _GCS_TIMEOUT_S
+        key.encode(), value, overwrite, _NAMESPACE, _GCS_TIMEOUT_S
     )
 
 

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import site
+import socket
 import sys
 import sysconfig
 import time
@@ -36,6 +37,7 @@ from sunglint.engines.ray.scope import Scope
 from sunglint.exceptions import AuthenticationError
 
 OWN_CLUSTER_KEY = "own-cluster"
+_KNOCK_S = 2
 
 
 class OwnCluster(Struct, frozen=True):
@@ -119,6 +121,7 @@ def _start(config: SessionConfig) -> OwnCluster:
 def _join(config: SessionConfig, address: str) -> OwnCluster | None:
     _refuse_node_arguments(config, f"The cluster at {address} has its nodes already")
     address = internals.resolve_address(address, config.temp_dir)
+    _check_listening(address)
     try:
         own = _own_cluster(internals.open_client(address))
     except ray.exceptions.AuthenticationError as error:
@@ -134,6 +137,20 @@ def _join(config: SessionConfig, address: str) -> OwnCluster | None:
     with _modules_to_ship(own) as modules, _variables(**override):
         _init(config, address, [*submitted, *modules])
     return own
+
+
+def _check_listening(address: str) -> None:
+    """Ray would go on trying a closed port in silence. All other trouble is left to it."""
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _KNOCK_S).close()
+    except ConnectionRefusedError:
+        raise ConnectionError(
+            f"No Ray cluster answers at {address}: nothing listens there. Give the address that "
+            "`ray start --head` printed."
+        ) from None
+    except (OSError, ValueError, OverflowError):
+        pass
 
 
 def _init(config: SessionConfig, address: str, modules: list[str], **arguments: Any) -> None:

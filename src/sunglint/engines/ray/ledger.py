@@ -18,7 +18,8 @@ SHOW_AFTER_S = 0.5
 GRACE_S = 3.0
 """How long to wait for the other witness."""
 _REMEMBERED = 100_000
-_RAN_TO_ITS_END = (None, "TASK_EXECUTION_EXCEPTION")
+_RAISED = "TASK_EXECUTION_EXCEPTION"
+_RAN_TO_ITS_END = (None, _RAISED)
 
 
 class Loss(NamedTuple):
@@ -68,6 +69,8 @@ class Ledger:
         self._lost_workers: dict[str, Loss] = {}
         self._closed: OrderedDict[str, int] = OrderedDict()
         """The latest calls to end, with how many attempts were written: a report may be late."""
+        self._raised: set[str] = set()
+        """Those of `_closed` that ended with an exception."""
 
     @property
     def is_quiet(self) -> bool:
@@ -183,6 +186,7 @@ class Ledger:
             del self._calls[task_id]
             return
         is_over = call.settled is not None
+        self._inherit_failure(call)
         for attempt in range(call.written, last + 1):
             event = self._attempt(task_id, call, attempt, now)
             events.append(event)
@@ -193,8 +197,20 @@ class Ledger:
             del self._calls[task_id]
             self._changed.update(dict.fromkeys(self._dependants.pop(task_id, ())))
             self._closed[task_id] = call.written
+            witness = call.runs.get(last) or call.settled
+            if witness is not None and witness.error_type == _RAISED:
+                self._raised.add(task_id)
             if len(self._closed) > _REMEMBERED:
-                self._closed.popitem(last=False)
+                self._raised.discard(self._closed.popitem(last=False)[0])
+
+    def _inherit_failure(self, call: _Call) -> None:
+        """A caller takes an error that is large enough for Ray's object store for a value."""
+        settled = call.settled
+        if call.runs or call.submitted is None or settled is None or settled.error_type:
+            return
+        for awaited in self._raised.intersection(call.submitted.awaits):
+            message = f"The task {awaited}, whose result is one of its arguments, failed."
+            call.settled = Settled(settled.task_id, settled.at, _RAISED, message)
 
     def _attempt(self, task_id: str, call: _Call, attempt: int, now: float) -> TaskAttempt:
         run, settled = call.runs.get(attempt), call.settled if attempt == call.last else None

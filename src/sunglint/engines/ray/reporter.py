@@ -34,6 +34,7 @@ INTERVAL_S = 0.2
 _BUSY_SHARE = 0.05
 """The most of its time that the thread spends looking at unfinished calls."""
 _POST_TIMEOUT_S = 10
+_EXIT_TIMEOUT_S = 1
 
 
 class Reporter:
@@ -63,8 +64,7 @@ class Reporter:
         self._lock = threading.Lock()
         self._wanted = threading.Event()
         if self.active and deliver is None:
-            # Ray is taken apart at a worker's exit, while a daemon thread would go on calling it.
-            atexit.register(setattr, self, "active", False)
+            atexit.register(self._leave_ray)
         if self.active:
             threading.Thread(target=self._run, name="sunglint-reporter", daemon=True).start()
 
@@ -90,6 +90,12 @@ class Reporter:
         except RayError:
             return False
         return True
+
+    def _leave_ray(self) -> None:
+        """Ray is taken apart at a worker's exit, which crashes a thread that is still inside it."""
+        self.active = False
+        if self._lock.acquire(timeout=_EXIT_TIMEOUT_S):
+            self._lock.release()
 
     def _run(self) -> None:
         while self.active:

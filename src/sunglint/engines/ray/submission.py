@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import pickle
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,7 +19,16 @@ from sunglint.core.engine import Args, Kwargs, NodeInfo
 from sunglint.core.environment import as_dict, overlay
 from sunglint.core.refs import ObjectRef
 from sunglint.core.specs import STREAMING, ActorSpec, Code, TaskSpec
-from sunglint.engines.ray import errors, execution, internals, placement, refs, reports, scope
+from sunglint.engines.ray import (
+    errors,
+    execution,
+    internals,
+    known_headers,
+    placement,
+    refs,
+    reports,
+    scope,
+)
 from sunglint.engines.ray.environments import Environments
 from sunglint.engines.ray.errors import Origin
 from sunglint.engines.ray.link import Link
@@ -30,11 +40,14 @@ from sunglint.engines.ray.values import intact
 from sunglint.exceptions import ActorHandleNotFoundError
 from sunglint.history.events import TaskDefinition, TaskType
 
+_Send = Callable[[bytes, Sequence[Any], Kwargs], Any]
+"""Hands Ray a call: its header and its arguments."""
+
 
 class _Route(NamedTuple):
     """One kind of call from one scope, with all that can be worked out beforehand."""
 
-    remote: Callable[..., Any]
+    send: _Send
     header: bytes
     definition_id: str
     origin: Origin
@@ -75,23 +88,21 @@ class Submitter:
         def route(caller: Scope) -> _Route:
             placed, options, refusal = self._place(spec, caller)
             options |= _call_options(spec, self._rays_events) | {"max_retries": spec.max_retries}
-            remote = function.options(**options).remote
-            return _route(remote, caller, "NORMAL_TASK", placed, refusal)
+            if streaming:
+                options["_generator_backpressure_num_objects"] = spec.backpressure
+            send = _through(function.options(**options).remote)
+            return _route(send, caller, "NORMAL_TASK", placed, refusal)
 
         return self._submit(spec, route, None)
 
     def method(self, actor: RayActorRef, spec: TaskSpec) -> Callable[[Args, Kwargs], Any]:
         self.check_actor(actor)
-        method = actor.raw.stream if spec.num_returns == STREAMING else actor.raw.call
-        options = {
-            "max_task_retries": spec.max_retries,
-            "concurrency_group": spec.concurrency_group,
-        }
-        remote = method.options(**_call_options(spec, self._rays_events), **options).remote
-        refusal = actor.refusal
-        return self._submit(
-            spec, lambda caller: _route(remote, caller, "ACTOR_TASK", spec, refusal), actor.hex()
-        )
+
+        def route(caller: Scope) -> _Route:
+            send = _to_method(actor, spec, self._rays_events)
+            return _route(send, caller, "ACTOR_TASK", spec, actor.refusal)
+
+        return self._submit(spec, route, actor.hex())
 
     def actor(
         self, code: Code, constructor: TaskSpec, spec: ActorSpec, args: Args, kwargs: Kwargs
@@ -117,7 +128,7 @@ class Submitter:
             enable_task_events=constructor.record and self._rays_events,
             **options,
         ).remote
-        route = _route(remote, caller, "ACTOR_CREATION_TASK", placed, refusal, spec)
+        route = _route(_through(remote), caller, "ACTOR_CREATION_TASK", placed, refusal, spec)
         now = time.time()
         raw, awaits = self._start(route, args, kwargs)
         actor, reporter = RayActorRef(raw, refusal), caller.reporter
@@ -201,7 +212,7 @@ class Submitter:
             execution.KEYWORD + name: self._argument(each, awaits) for name, each in kwargs.items()
         }
         try:
-            return route.remote(route.header, *values, **named), tuple(awaits)
+            return route.send(route.header, values, named), tuple(awaits)
         except RayError as error:
             raise errors.translate(error, route.origin) from None
         except (TypeError, pickle.PicklingError):
@@ -254,20 +265,47 @@ class Submitter:
 
 
 def _call_options(spec: TaskSpec, rays_events: bool) -> dict[str, Any]:
-    options: dict[str, Any] = {
+    return {
         "name": spec.name,
         # With no result at all, the caller would never learn how the call ended.
         "num_returns": "streaming" if spec.num_returns == STREAMING else max(spec.num_returns, 1),
         "retry_exceptions": [errors.RetryableFailure] if spec.retry_exceptions else False,
         "enable_task_events": spec.record and rays_events,
     }
+
+
+def _through(remote: Callable[..., Any]) -> _Send:
+    return lambda header, args, kwargs: remote(header, *args, **kwargs)
+
+
+def _to_method(actor: RayActorRef, spec: TaskSpec, rays_events: bool) -> _Send:
+    """For one route, so its header is always the same."""
+    options = _call_options(spec, rays_events) | {
+        "max_task_retries": spec.max_retries,
+        "concurrency_group_name": spec.concurrency_group,
+    }
     if spec.num_returns == STREAMING:
-        options["_generator_backpressure_num_objects"] = spec.backpressure
-    return options
+        stream = internals.method_caller(
+            actor.raw, "stream", generator_backpressure_num_objects=spec.backpressure, **options
+        )
+        return lambda header, args, kwargs: stream((header, *args), kwargs)
+    call = internals.method_caller(actor.raw, "call", **options)
+    call_known = internals.method_caller(actor.raw, "call_known", **options)
+    calls, is_known = itertools.count(), False
+
+    def send(header: bytes, args: Sequence[Any], kwargs: Kwargs) -> Any:
+        nonlocal is_known
+        if is_known:
+            return call_known(args, kwargs)
+        if next(calls) == known_headers.PUBLISH_AFTER:
+            is_known = known_headers.publish(actor.hex(), spec.name, header)
+        return call((header, *args), kwargs)
+
+    return send
 
 
 def _route(
-    remote: Callable[..., Any],
+    send: _Send,
     caller: Scope,
     kind: TaskType,
     spec: TaskSpec,
@@ -296,7 +334,7 @@ def _route(
     if reporter.active:
         reporter.definitions.append(Definition(definition, where))
     header = msgspec.msgpack.encode(Header(reporter.job.job_id, definition_id, spec, actor))
-    return _Route(remote, header, definition_id, Origin(spec.name, spec.max_retries, refusal))
+    return _Route(send, header, definition_id, Origin(spec.name, spec.max_retries, refusal))
 
 
 def _parent() -> str | None:
