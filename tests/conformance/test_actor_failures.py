@@ -152,6 +152,21 @@ def test_retried_calls_run_in_order_on_the_restarted_actor(spawn, signals, capab
     assert (counts if capabilities.retries_keep_order else sorted(counts)) == [1, 2, 3, 4, 5]
 
 
+def test_a_call_made_during_a_restart_waits_for_it(spawn, signals):
+    def construct():
+        if signals.send("started") == 2:
+            signals.wait("go")
+
+    worker = spawn(Worker.options(max_restarts=1), construct)
+    with pytest.raises(RayActorError):
+        ray.get(worker.call.remote(signals.crash), timeout=30)
+    signals.wait("started", 2)
+    ref = worker.count.remote()
+    assert ray.wait([ref], timeout=0.1)[0] == []
+    signals.send("go")
+    assert ray.get(ref, timeout=30) == 1
+
+
 def test_kill_can_allow_a_restart(spawn, gone):
     worker = spawn(Worker.options(max_restarts=-1, max_task_retries=-1))
     first = ray.get(worker.pid.remote())

@@ -111,6 +111,7 @@ def test_a_task_has_its_parent_worker_and_log(shared_session, eventually):
     pid, worker_id = ray.get(parent)
     [row] = eventually(lambda: [row for row in attempts("child") if row.parent_task_id])
     assert (row.state, row.parent_task_id) == ("FINISHED", parent.task_id().hex())
+    assert row.func_or_class_name == "call"
     assert (row.worker_pid, row.worker_id) == (pid, worker_id)
     eventually(lambda: "from the child\n" in "".join(state.get_log(pid=pid)))
 

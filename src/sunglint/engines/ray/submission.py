@@ -122,6 +122,9 @@ class Submitter:
             namespace=spec.namespace,
             lifetime="detached" if spec.detached else "non_detached",
             max_restarts=spec.max_restarts,
+            # Each call brings its own number. With 0 here, Ray would fail the calls that are
+            # waiting while the actor restarts, and use up their retries.
+            max_task_retries=-1 if spec.max_restarts else 0,
             max_concurrency=spec.max_concurrency,
             max_pending_calls=spec.max_pending_calls,
             allow_out_of_order_execution=not spec.ordered,
@@ -312,7 +315,7 @@ def _route(
     refusal: str | None,
     actor: ActorSpec | None = None,
 ) -> _Route:
-    reporter, where = caller.reporter, spec.placement
+    reporter, where, function = caller.reporter, spec.placement, spec.function_name
     runtime_env = as_dict(spec.environment)
     if "env_vars" in runtime_env:
         runtime_env["env_vars"] = list(runtime_env["env_vars"])
@@ -320,7 +323,7 @@ def _route(
         definition_id="",
         type=kind,
         name=spec.name,
-        func_or_class_name=spec.function_name,
+        func_or_class_name=function.rpartition(".")[2] if kind == "NORMAL_TASK" else function,
         job_id=reporter.job.job_id,
         required_resources=dict(where.resources),
         label_selector=where.selectors[0].to_dict(),
