@@ -8,12 +8,13 @@ ARGS ?=
 BIN = $(VENV)/bin
 LOOPBACK_ONLY = $(BIN)/python tools/loopback-only
 
-.PHONY: help demo test lint format soak bench clean
+.PHONY: help demo test test-ray lint format soak bench clean
 .DELETE_ON_ERROR:
 
 help:
 	@echo 'make demo     load digits, train through a crash, and serve the model'
-	@echo 'make test     run the tests          (ARGS="tests/data --engine embedded")'
+	@echo 'make test     run the tests          (ARGS="tests/data")'
+	@echo 'make test-ray run the tests that start Ray, in a private network'
 	@echo 'make lint     run ruff, mypy and import-linter'
 	@echo 'make format   apply what ruff can fix'
 	@echo 'make soak     drive the scheduler through 5,000 random histories'
@@ -23,11 +24,13 @@ help:
 demo: $(DEMO_VENV)/demo-installed
 	$(DEMO_VENV)/bin/python examples/digits.py
 
-# Where the network cannot be isolated, the tests that would start Ray skip themselves.
 test: $(VENV)/installed
-	@if $(LOOPBACK_ONLY) true 2>/dev/null; then isolated='$(LOOPBACK_ONLY)'; \
-	else isolated=; echo 'The network cannot be isolated here, so no test will start Ray.'; fi; \
-	set -x; $$isolated $(BIN)/pytest $(ARGS)
+	@if $(LOOPBACK_ONLY) true 2>/dev/null; then isolated='$(LOOPBACK_ONLY)'; else isolated=; fi; \
+	set -x; $$isolated $(BIN)/pytest -m 'not ray' $(ARGS)
+
+# Apart, because Ray's slow starts make these take longer than all the rest.
+test-ray: $(VENV)/installed
+	$(LOOPBACK_ONLY) $(BIN)/pytest -m ray $(ARGS)
 
 # All four run, so that one pass shows everything that is wrong.
 lint: $(VENV)/installed

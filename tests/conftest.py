@@ -51,7 +51,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("ray") and not _on_a_private_network():
-        reason = "Ray is started only under tools/loopback-only, as `make test` does with root"
+        reason = "Ray is started only under tools/loopback-only, as `make test-ray` does"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 

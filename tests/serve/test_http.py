@@ -221,9 +221,18 @@ def test_a_body_over_the_limit_is_a_413_however_it_is_sent(no_serve_yet, port, c
     assert json.load(direct.open(f"http://127.0.0.1:{port}", b"xx")) == 2
 
 
+def _command(process):
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
+
+
 def listeners():
+    """The embedded session's listening sockets. A Ray that other tests share may have more."""
+    [node] = [each for each in psutil.Process().children() if "sunglint-node" in _command(each)]
     found = []
-    for process in psutil.Process().children(recursive=True):
+    for process in [node, *node.children(recursive=True)]:
         try:
             found += [(process, c.laddr) for c in process.net_connections() if c.status == "LISTEN"]
         except psutil.NoSuchProcess:

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import re
 import time
 import urllib.request
 
@@ -9,6 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import sunglint
+from sunglint.core import session as core_session
 from sunglint.util.metrics import Counter, Gauge, Histogram
 
 
@@ -118,3 +120,18 @@ def test_every_process_reaches_one_endpoint(start, engine, eventually, request):
     sunglint.kill(holder)
     eventually(lambda: total("ray_depth") == 0)
     assert total("ray_rows_total", table="b") == 100
+
+
+def test_an_idle_session_reports_how_many_events_were_stored(start, eventually):
+    start(metrics_export_port=0)
+    url = core_session.engine().session.metrics_url
+    sunglint.get([sunglint.remote(lambda: 1).remote() for _ in range(5)])
+
+    def all_are_stored():
+        with urllib.request.urlopen(url) as reply:
+            text = reply.read().decode()
+        pattern = r"^sunglint_history_events_(?:received|stored)_total\S* (\S+)"
+        received, stored = map(float, re.findall(pattern, text, re.MULTILINE) or "00")
+        return received == stored > 10
+
+    eventually(all_are_stored)

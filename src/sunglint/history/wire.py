@@ -57,11 +57,16 @@ _decoder = msgspec.msgpack.Decoder(Message)
 
 
 def frame(message: Message | Reply) -> bytes:
-    try:
-        body = _encoder.encode(message)
-    except (UnicodeEncodeError, OverflowError, RecursionError):
-        body = _encoder.encode(_encodable(message))
+    body = encode(message)
     return _LENGTH.pack(len(body)) + body
+
+
+def encode(value: Any) -> bytes:
+    """MessagePack for events, whatever users have put in them."""
+    try:
+        return _encoder.encode(value)
+    except (UnicodeEncodeError, OverflowError, RecursionError):
+        return _encoder.encode(_encodable(value))
 
 
 def take_frames(buffer: bytearray) -> list[bytes]:

@@ -7,7 +7,10 @@ import time
 import pytest
 
 import sunglint as ray
+from sunglint.core import session as core_session
 from sunglint.exceptions import ActorDiedError, GetTimeoutError
+from sunglint.history.events import LibraryEvent
+from sunglint.util import state
 from sunglint.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 MISTAKES = {
@@ -100,3 +103,9 @@ def test_actors_that_restart_without_limit_and_cannot_start_leave_the_node_answe
             psutil.Process().children()[0].kill()
     """)
     assert lines == ["True"]
+
+
+def test_an_event_with_text_that_is_not_utf8_is_stored(session):
+    event = LibraryEvent("test.note", "subject", 0, time.time(), {"file": "caf\udce9.csv"})
+    core_session.engine().record([event])
+    assert [row["fields"] for row in state.list_events()] == [{"file": "caf\\udce9.csv"}]

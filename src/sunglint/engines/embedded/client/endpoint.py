@@ -24,6 +24,7 @@ from sunglint.exceptions import RaySystemError
 T = TypeVar("T")
 
 _ANSWER_S = 60.0
+_GREETING_S = 10.0
 _EXIT_S = 10.0
 
 
@@ -79,8 +80,10 @@ class Endpoint:
     def _join(self, link: Link, job: wire.JobContext | None) -> None:
         process = self._node_process = link.process
         join = wire.Join(wire.version_line(__version__, sys.version_info[:2]), os.getpid(), job)
+        # The command line has the stored history to fall back on, so it does not wait long.
+        patience = _ANSWER_S if job or process else min(_ANSWER_S, _GREETING_S)
         try:
-            self.welcome = self._exchange(0, join, _ANSWER_S).answer
+            self.welcome = self._exchange(0, join, patience).answer
         except BaseException as error:
             self.connection.close()
             self._reap_node()

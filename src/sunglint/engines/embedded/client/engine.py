@@ -12,8 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
-from msgspec import msgpack
-
 from sunglint.core import session
 from sunglint.core.engine import (
     ActorRef,
@@ -274,7 +272,9 @@ class EmbeddedEngine(Endpoint):
         return ref
 
     def record(self, events: Sequence[Event]) -> None:
-        self.send(wire.Record(msgpack.encode(list(events))))
+        from sunglint.history.wire import encode
+
+        self.send(wire.Record(encode(list(events))))
 
     # Futures.
 

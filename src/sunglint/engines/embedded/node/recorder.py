@@ -99,5 +99,8 @@ class Recorder:
             self._poller.remove(feed.fileno())
         for token in received.synced:
             self._waiting.pop(token)()
+        if feed is self.history and self._metrics is not None:
+            self._metrics.send([feed.counters])
+            self._pump(self._metrics)
         for text in received.warnings:
             self.warn(text)
