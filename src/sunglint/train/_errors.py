@@ -72,6 +72,14 @@ def add_note(error: BaseException, note: str) -> None:
     vars(error).setdefault("__notes__", []).append(note)
 
 
+def attach(first: BaseException, later: BaseException) -> BaseException:
+    """Keep a later error, whole, as a note on the first."""
+    if later is not first:
+        text = "".join(traceback.format_exception(later, chain=False)).rstrip()
+        add_note(first, f"Then this failed too:\n{text}")
+    return first
+
+
 def full_text(error: BaseException) -> str:
     return "".join(traceback.format_exception(error)).rstrip()
 
