@@ -42,6 +42,9 @@ class BuiltInCallback(RayTrainCallback):
     def after_failure(self, error: TrainingFailedError, text: str) -> None:
         """Any failure, whether retried, fatal or from cleaning up. `text` is the whole of it."""
 
+    def after_step(self, step_s: dict[int, float]) -> None:
+        """How long each rank worked for the report that `after_report` is about to be given."""
+
     def after_worker_finish(self, rank: int) -> None:
         """One rank's training loop has returned."""
 
