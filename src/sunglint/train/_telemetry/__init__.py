@@ -1,0 +1,5 @@
+"""Train's metrics: their definitions, their types, and the callbacks that measure them."""
+
+from sunglint.train._telemetry.measuring import callbacks
+
+__all__ = ["callbacks"]
