@@ -1,118 +1,78 @@
-"""The story of a run: one JSON object a line in its folder, and the same in the history."""
+"""Writes the story of a run (`_story.py`) to its folder, and the same to the history."""
 
 from __future__ import annotations
 
 import itertools
 import json
-import os
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
-from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from sunglint.core import session
 from sunglint.history.events import LibraryEvent
-from sunglint.train._callbacks import RunCallback, TrainRunContext
-from sunglint.train._checkpoint import Checkpoint
+from sunglint.train._callback_manager import BuiltInCallback
 from sunglint.train._metrics import Metrics, storable
-from sunglint.train._run_folder import JOURNAL
-from sunglint.train._state_machine import Announce, State, is_terminal
+from sunglint.train._states import State, TrainControllerState
+from sunglint.train._story import Record, Story
+from sunglint.train._uris import scrub
+from sunglint.train.callback import TrainRunContext, UserCallback, WorkerGroupCallback
 
 if TYPE_CHECKING:
+    from sunglint.train._checkpoint import Checkpoint
+    from sunglint.train._errors import TrainingFailedError
+    from sunglint.train._run_folder import RunFolder
     from sunglint.train._worker_group import WorkerGroup
 
 
-@dataclass(frozen=True)
-class TimelineEntry:
-    """The run entered `state` at the Unix time `at`. Attempts count from 1."""
-
-    at: float
-    state: str
-    attempt: int
-    reason: str | None = None
-
-    def __str__(self) -> str:
-        clock = f"{datetime.fromtimestamp(self.at):%H:%M:%S.%f}"[:-3]
-        return f"{clock}  attempt {self.attempt}  {self.state:<13}  {self.reason or ''}".rstrip()
-
-
-class Story:
-    """What a journal says, kept up to date one record at a time."""
-
-    def __init__(self) -> None:
-        self.timeline: list[TimelineEntry] = []
-        self.last_metrics: Metrics | None = None
-        self.last_at = 0.0
-
-    @classmethod
-    def read(cls, folder: str) -> Story:
-        story = cls()
-        for record in _records(os.path.join(folder, JOURNAL)):
-            story.add(record)
-        return story
-
-    def add(self, record: dict[str, Any]) -> None:
-        self.last_at = record["at"]
-        if record["kind"] == "state":
-            fields = (record[name] for name in ("at", "state", "attempt", "reason"))
-            self.timeline.append(TimelineEntry(*fields))
-        elif record["kind"] == "report":
-            self.last_metrics = record["metrics"]
-
-
-def _records(path: str) -> Iterator[dict[str, Any]]:
-    if not os.path.exists(path):
-        return
-    with open(path, "rb") as file:
-        for line in file:
-            try:
-                yield json.loads(line)
-            except ValueError:
-                continue  # A kill or a full disk cut this line short.
-
-
-class Journal(RunCallback):
-    def __init__(self, folder: str, run: TrainRunContext) -> None:
-        self.story = Story.read(folder)
-        self._folder = folder
+class Journal(BuiltInCallback, WorkerGroupCallback, UserCallback):
+    def __init__(self, folder: RunFolder, run: TrainRunContext) -> None:
+        self._place = folder.storage.folder
+        self._file = folder.journal_file
         self._run = run
         self._sequence = itertools.count()
-        self._may_be_torn = True
-        self.attempt = self.story.timeline[-1].attempt + 1 if self.story.timeline else 1
+        self._has_begun = False
+        self.story = Story.read(self._place)
+        if ending := self.story.missing_end():
+            self._append(ending)
+        self.attempt = self.story.attempts[-1].number + 1 if self.story.attempts else 1
 
-    def after_controller_state_update(self, entered: Announce) -> None:
-        if entered.state is State.INITIALIZING:
-            self._close_killed_run()
-            name = self._run.run_config.name
-            self._record("run", entered.at, run_id=self._run.run_id, name=name, path=self._folder)
+    def record(self, kind: str, **fields: Any) -> None:
+        """Add a record of another kind, with values that JSON holds."""
+        self._record(kind, time.time(), **fields)
+
+    def after_run_state(self, entered: TrainControllerState) -> None:
         self.attempt = entered.attempt
-        self._record("state", entered.at, state=entered.state.name, reason=entered.reason)
+        if not self._has_begun:
+            self._has_begun = True
+            place = self._place
+            # Without a URI, a path on the user's own filesystem object leads nowhere.
+            address = place.path if place.is_local else place.uri
+            self._record("run", entered.at, run_id=self._run.run_id, name=place.name, path=address)
+        self._record(
+            "state",
+            entered.at,
+            state=entered.state.name,
+            reason=entered.reason and scrub(entered.reason),
+            fault=entered.fault and entered.fault.to_dict(),
+        )
+        if entered.state is not State.RUNNING:  # The workers are not kept waiting for a store.
+            self._file.flush()
 
     def after_worker_group_start(self, worker_group: WorkerGroup) -> None:
         workers = [
             {"actor_id": worker._actor_id.hex(), "node_id": where.node_id, "pid": where.pid}
             for worker, where in zip(worker_group.workers, worker_group.locations, strict=True)
         ]
-        self._record("attempt", time.time(), workers=workers)
+        self.record("attempt", workers=workers)
 
     def after_report(
         self, run_context: TrainRunContext, metrics: list[Metrics], checkpoint: Checkpoint | None
     ) -> None:
-        name = None if checkpoint is None else os.path.basename(checkpoint.path)
-        self._record("report", time.time(), metrics=storable(metrics[0]), checkpoint=name)
+        name = checkpoint and checkpoint.path.removeprefix(self._place.path).lstrip("/")
+        self.record("report", metrics=storable(metrics[0]), checkpoint=name)
         self.story.last_metrics = dict(metrics[0])
 
-    def record_failure(self, text: str) -> None:
-        self._record("failure", time.time(), error=text)
-
-    def _close_killed_run(self) -> None:
-        timeline = self.story.timeline
-        if timeline and not is_terminal(State[timeline[-1].state]):
-            self._append(
-                {"kind": "state", "at": self.story.last_at, "attempt": timeline[-1].attempt}
-                | {"state": State.ABORTED.name, "reason": "The process that ran fit() was killed."}
-            )
+    def after_failure(self, error: TrainingFailedError, text: str) -> None:
+        self.record("failure", fault=error.fault.to_dict(), error=scrub(text))
 
     def _record(self, kind: str, at: float, **fields: Any) -> None:
         fields = {"attempt": self.attempt, **fields}
@@ -121,13 +81,6 @@ class Journal(RunCallback):
         if (engine := session.current) is not None:
             engine.record([event])
 
-    def _append(self, record: dict[str, Any]) -> None:
+    def _append(self, record: Record) -> None:
+        self._file.write(json.dumps(record).encode() + b"\n")
         self.story.add(record)
-        with open(os.path.join(self._folder, JOURNAL), "a+b") as file:
-            if self._may_be_torn and file.tell():
-                file.seek(-1, os.SEEK_END)
-                if file.read(1) != b"\n":
-                    file.write(b"\n")
-            self._may_be_torn = True
-            file.write(json.dumps(record).encode() + b"\n")
-        self._may_be_torn = False

@@ -4,60 +4,82 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from sunglint.train import _files
+from sunglint.train._catalog import StoredCheckpoint, require_index, whole_checkpoints
 from sunglint.train._checkpoint import Checkpoint
-from sunglint.train._journal import Story, TimelineEntry
+from sunglint.train._location import Location
 from sunglint.train._metrics import Metrics, flatten, merit, score
-from sunglint.train._run_folder import INDEX, StoredCheckpoint, read_index
+from sunglint.train._story import Story, TimelineEntry
+
+if TYPE_CHECKING:
+    from sunglint.train._run_folder import RunFolder
+
+
+class _Table:
+    """Makes `metrics_dataframe` at its first use, so that only its users need pandas."""
+
+    def __get__(self, result: Result | None, owner: type) -> Any:
+        if result is None:
+            return self
+        if result.best_checkpoints and vars(result).get("_table") is None:
+            try:
+                import pandas
+            except ModuleNotFoundError:
+                raise ModuleNotFoundError(
+                    "metrics_dataframe needs pandas. Install it with: pip install pandas",
+                    name="pandas",
+                ) from None
+            self.__set__(result, pandas.DataFrame([row for _, row in result.best_checkpoints]))
+        return vars(result).get("_table")
+
+    def __set__(self, result: Result, table: Any) -> None:
+        vars(result)["_table"] = None if table is self else table
 
 
 @dataclass
 class Result:
+    """What `fit()` returns, and what `from_path` reads from a run's folder."""
+
     metrics: Metrics | None
     """Rank 0's, from the latest checkpoint's report; with no checkpoint, from the last report."""
     checkpoint: Checkpoint | None
     """The latest."""
     error: Exception | None
-    """None, since `fit()` raises its error."""
+    """None, since `fit()` raises its error. A callback's `after_controller_finish` gets it here."""
     path: str
+    """The run's folder, as a path on `filesystem`."""
+    metrics_dataframe: Any = field(default=_Table(), repr=False, compare=False)
+    """A pandas DataFrame with a row for each of `best_checkpoints`, or None without any."""
     best_checkpoints: list[tuple[Checkpoint, Metrics]] = field(default_factory=list, repr=False)
     """The kept checkpoints, worst first; without a score, oldest first."""
+    _storage_filesystem: Any = field(default=None, repr=False)
     return_value: Any = None
     """What rank 0's training loop returned."""
     timeline: list[TimelineEntry] = field(default_factory=list, repr=False)
-    """Each state that the run entered, with `at`, `state`, `attempt` and `reason`."""
+    """Each state that the run entered, with `at`, `state`, `attempt`, `reason` and `fault`."""
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str], storage_filesystem: Any = None) -> Result:
-        """Read a run's folder, whether the run finished, failed, was killed or is still going."""
-        _files.check_filesystem(storage_filesystem, "storage_filesystem")
-        folder = _files.local_path(path, "path")
-        if not os.path.exists(os.path.join(folder, INDEX)):
-            raise FileNotFoundError(
-                f"{folder} is not a run's folder: it has no {INDEX}. "
-                "A run's folder is RunConfig's storage_path, followed by its name."
-            )
-        return make_result(folder, read_index(folder), Story.read(folder))
+        """Read a run's folder, whether the run finished, failed, was killed or is still going.
+
+        `path` is a local path, a URI, or a path on `storage_filesystem`.
+        """
+        folder = Location.parse(path, storage_filesystem)
+        stored = whole_checkpoints(folder, require_index(folder))
+        return make_result(folder, stored, Story.observe(folder))
 
     @property
     def filesystem(self) -> Any:
         """The pyarrow filesystem that holds `path`."""
-        return _files.local_filesystem()
+        return Location(self.path, self._storage_filesystem).filesystem
 
     @property
-    def metrics_dataframe(self) -> Any:
-        """A pandas DataFrame with a row for each of `best_checkpoints`, or None without any."""
-        if not self.best_checkpoints:
-            return None
-        try:
-            import pandas
-        except ModuleNotFoundError:
-            raise ModuleNotFoundError(
-                "metrics_dataframe needs pandas. Install it with: pip install pandas", name="pandas"
-            ) from None
-        return pandas.DataFrame([metrics for _, metrics in self.best_checkpoints])
+    def config(self) -> NoReturn:
+        """Removed, as in Ray."""
+        raise DeprecationWarning(
+            "Result.config is gone. Keep train_loop_config yourself, or report it as metrics."
+        )
 
     def get_best_checkpoint(self, metric: str, mode: str) -> Checkpoint:
         """The kept checkpoint with the "min" or "max" of `metric`. NaN is never the best."""
@@ -73,10 +95,21 @@ class Result:
 
 
 def make_result(
-    folder: str, stored: list[StoredCheckpoint], story: Story, return_value: Any = None
+    folder: Location, stored: list[StoredCheckpoint], story: Story, return_value: Any = None
 ) -> Result:
-    pairs = {entry.number: (Checkpoint(path), entry.metrics) for entry, path in stored}
+    pairs = {entry.number: (checkpoint, entry.metrics) for entry, checkpoint in stored}
     checkpoint, metrics = pairs[max(pairs)] if pairs else (None, story.last_metrics)
     return Result(
-        metrics, checkpoint, None, folder, list(pairs.values()), return_value, story.timeline
+        metrics,
+        checkpoint,
+        None,
+        folder.path,
+        best_checkpoints=list(pairs.values()),
+        _storage_filesystem=folder.remote,
+        return_value=return_value,
+        timeline=story.timeline,
     )
+
+
+def result_of(folder: RunFolder, story: Story, return_value: Any = None) -> Result:
+    return make_result(folder.storage.folder, folder.checkpoints, story, return_value)

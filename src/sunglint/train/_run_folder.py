@@ -1,217 +1,270 @@
-"""A run's folder: its checkpoints and their index.
+"""The one writer of a run's folder: it commits checkpoints, prunes them, and recovers from a kill.
 
-    run.json         the format version and the index, replaced atomically
-    journal.jsonl    the story of the run (`_journal.py`)
-    <checkpoint>/    complete from the moment that it has its name
-    .upload-*/       a checkpoint that the ranks are still writing
-    .replaced-N/     checkpoint N, while a newer one takes over its name
-    .lock            held by the live run
+    run.json         the format version and the index of checkpoints (`_index.py`)
+    .index-*.json    older pages of the index
+    journal.jsonl    the story of the run (`_story.py`)
+    logs/            attempt-N/rank-R.log
+    <checkpoint>/
+    .upload-*/       a checkpoint that does not have its name yet
+    .lock, .leases/  held by the live run (`_lock.py`)
 
 A checkpoint exists once the index lists it, and is deleted only after the index has dropped it.
+The index also says what remains to be moved or deleted, so the next writer can finish any commit.
+Nothing is ever deleted that the run did not write, or was not given as a checkpoint.
 """
 
 from __future__ import annotations
 
-import contextlib
-import errno
-import fcntl
-import json
 import logging
 import os
-import shutil
-from datetime import datetime
-from typing import NamedTuple
+import time
+from collections.abc import Iterable
+from dataclasses import replace
 
 import msgspec
 
 from sunglint.train import _files
+from sunglint.train._catalog import (
+    StoredCheckpoint,
+    find_index,
+    is_whole,
+    measure,
+    whole_checkpoints,
+)
 from sunglint.train._checkpoint import Checkpoint
 from sunglint.train._config import CheckpointConfig
+from sunglint.train._growing_file import GrowingFile
+from sunglint.train._index import PAGE, Entry, Index, Ranking, read_index, write_index
+from sunglint.train._lock import take_lock
 from sunglint.train._metrics import Metrics, score, storable
-from sunglint.train._policies import checkpoints_to_keep
+from sunglint.train._retention import surplus, worst_first
+from sunglint.train._storage import (
+    INDEX,
+    JOURNAL,
+    STAGING,
+    Storage,
+    Upload,
+    check_checkpoint_name,
+    default_checkpoint_name,
+)
 
 logger = logging.getLogger("sunglint.train")
 
-FORMAT = 1
-INDEX = "run.json"
-JOURNAL = "journal.jsonl"
-_RAYS_INDEX = "checkpoint_manager_snapshot.json"
-_SCRATCH = (".upload-", ".replaced-", ".partial-")
-
-
-class Entry(msgspec.Struct, frozen=True):
-    number: int
-    """Rises with each checkpoint of the run."""
-    name: str
-    metrics: Metrics
-
-
-class StoredCheckpoint(NamedTuple):
-    entry: Entry
-    path: str
-
-
-def read_index(folder: str) -> list[StoredCheckpoint]:
-    """The run's checkpoints, worst first. One whose folder is gone is left out, with a warning."""
-    path = os.path.join(folder, INDEX)
-    with open(path, "rb") as file:
-        text = file.read()
-    try:
-        index = json.loads(text)
-        if (version := index["format"]) == FORMAT:
-            entries = msgspec.convert(index["checkpoints"], list[Entry])
-            for entry in entries:
-                _files.check_folder_name(entry.name, "A checkpoint's name")
-    except (ValueError, TypeError, KeyError, msgspec.ValidationError) as error:
-        raise ValueError(f"{path} is damaged, or is not a run's index: {error!r}") from None
-    if version != FORMAT:
-        raise ValueError(
-            f"{path} has format {version!r}, and this version of Sunglint reads format {FORMAT}. "
-            "Upgrade Sunglint, or give the run another name."
-        )
-    found = []
-    for entry in entries:
-        places = (_replaced(folder, entry), os.path.join(folder, entry.name))
-        if place := next(filter(os.path.isdir, places), None):
-            found.append(StoredCheckpoint(entry, place))
-        else:
-            logger.warning("The checkpoint %s is missing, and is skipped.", places[-1])
-    return found
-
-
-def _replaced(folder: str, entry: Entry) -> str:
-    return os.path.join(folder, f".replaced-{entry.number}")
-
 
 class RunFolder:
-    """The one writer of a run's folder, from its making until `close`."""
+    """Holds the folder's lock from its making until `close`."""
 
-    def __init__(self, path: str, config: CheckpointConfig) -> None:
-        self.path = path
-        self._config = config
-        self._entries: list[Entry] = []
-        """Worst first."""
+    def __init__(self, storage: Storage, config: CheckpointConfig) -> None:
+        self.storage = storage
+        self._folder = storage.folder
+        self._keep = config.num_to_keep
+        metric, order = config.checkpoint_score_attribute, config.checkpoint_score_order
+        self._ranking = Ranking(metric, "max" if order == "max" else "min") if metric else None
+        self._index = Index()
+        self._numbers: dict[str, int] = {}
+        self._reported: dict[int, Metrics] = {}
+        """Metrics as this process got them. The index has them as JSON holds them."""
+        self._open: dict[Upload, int] = {}
+        """Uploads that are yet to be committed, and how many of each."""
+        self._unfinished: set[str] = set()
+        """Folders of ours that hold no checkpoint: being written, or yet to be deleted."""
+        self._in_doubt = False
         self._warned_of_score = False
-        os.makedirs(path, exist_ok=True)
-        self._lock = os.open(os.path.join(path, ".lock"), os.O_RDWR | os.O_CREAT, 0o666)
+        self.journal_file = GrowingFile(self._folder / JOURNAL)
+        self._folder.make_folder()
+        self._lock = take_lock(self._folder)
         try:
-            self._take_lock()
             self._recover()
         except BaseException:
-            os.close(self._lock)
+            self._lock.release()
             raise
 
     def close(self) -> None:
-        # Closing alone would leave the lock with any process that was forked meanwhile.
-        with contextlib.suppress(OSError):
-            fcntl.flock(self._lock, fcntl.LOCK_UN)
-        os.close(self._lock)
+        try:
+            self.journal_file.close()
+        finally:
+            self._lock.release()
 
     @property
     def checkpoints(self) -> list[StoredCheckpoint]:
-        return [StoredCheckpoint(entry, self._place(entry.name)) for entry in self._entries]
+        """Worst first."""
+        return [self._stored(entry) for entry in worst_first(self._index, self._ranking)]
 
     @property
     def latest(self) -> Checkpoint | None:
-        newest = max(self._entries, key=lambda entry: entry.number, default=None)
-        return None if newest is None else Checkpoint(self._place(newest.name))
+        entry = self._index.latest
+        return None if entry is None else Checkpoint._at(self._folder / entry.name)
 
-    def new_upload(self) -> str:
-        """Make an empty folder for the ranks to copy their files into."""
-        path = self._place(f".upload-{os.urandom(8).hex()}")
-        os.mkdir(path)
-        return path
+    def new_upload(self, name: str | None = None, *, in_place: bool = False) -> Upload:
+        """Say where the ranks are to put a checkpoint. Commit uploads in the order of their making.
 
-    def commit(self, upload: str, name: str | None, metrics: Metrics) -> Checkpoint:
+        `in_place` is for the user's own code, which writes straight to the checkpoint's name.
+        """
+        name = name or default_checkpoint_name()
+        check_checkpoint_name(name)
+        upload = Upload(name, name if in_place else STAGING + os.urandom(8).hex())
+        # A store cannot rename, so there the files go straight to their name if it is free.
+        if not (in_place or self._folder.is_local or self._is_taken(name)):
+            upload = Upload(name, name)
+            self._unfinished.add(name)
+            self._write(self._index)
+        self._open[upload] = self._open.get(upload, 0) + 1
+        return upload
+
+    def commit(self, upload: Upload, metrics: Metrics) -> Checkpoint:
         """Make a finished upload the latest checkpoint, and delete those that it displaces."""
-        name = name or f"checkpoint_{datetime.now():%Y-%m-%d_%H-%M-%S.%f}"
-        if name in (INDEX, JOURNAL):
-            raise ValueError(f"checkpoint_dir_name cannot be {name!r}: the run uses that name.")
-        self._check_score(metrics)
-        target = self._place(name)
-        number = max((entry.number for entry in self._entries), default=0) + 1
-        others = sorted((e for e in self._entries if e.name != name), key=lambda e: e.number)
-        candidates = [*others, Entry(number, name, metrics)]
-        positions = checkpoints_to_keep([entry.metrics for entry in candidates], self._config)
-        kept = [candidates[position] for position in positions]
-        kept_names = {entry.name for entry in kept}
-        displaced = [self._place(entry.name) for entry in others if entry.name not in kept_names]
+        entry = self._entry_for(upload, metrics)
+        self._warn_if_unscored(metrics)
+        if (others := self._open.pop(upload, 1) - 1) > 0:
+            self._open[upload] = others
+        namesake = self._numbers.get(entry.name)
+        index = self._index.without([] if namesake is None else [namesake]).plus(entry)
+        pruned = surplus(index, self._ranking, self._keep)
+        index = index.without({each.number for each in pruned})
 
-        for namesake in self._entries:
-            if namesake.name == name and os.path.isdir(target):
-                displaced.append(_replaced(self.path, namesake))
-                os.rename(target, displaced[-1])
-        if os.path.exists(target):
-            # It is no checkpoint of ours, so its files are not ours to delete.
-            _files.copy_folder(upload, target)
-            displaced.append(upload)
-        else:
-            os.rename(upload, target)
-        self._write_index(kept)
-        for path in displaced:
-            shutil.rmtree(path, ignore_errors=True)
-        return Checkpoint(target)
+        self._in_doubt = True
+        doomed = {each.name for each in pruned}
+        self._unfinished |= doomed
+        if entry.staged is None:
+            self._unfinished.discard(entry.name)
+        elif namesake is not None:
+            self._unfinished.add(entry.name)
+        self._write(index)
+        self._settle()
+        self._sync()
+        self._reported.pop(namesake or 0, None)
+        self._numbers[entry.name], self._reported[entry.number] = entry.number, metrics
+        for each in pruned:
+            self._numbers.pop(each.name, None)
+            self._reported.pop(each.number, None)
+        self._delete(doomed)
+        self._in_doubt = False
+        return Checkpoint._at(self._folder / entry.name)
 
     def tidy(self) -> None:
-        """Undo a commit that was cut short, and remove unfinished uploads."""
-        if os.path.exists(self._place(INDEX)):
-            # The index on disk decides, since an interrupt may have come just after its writing.
-            in_memory = {entry.number: entry for entry in self._entries}
-            stored = read_index(self.path)
-            self._entries = [in_memory.get(entry.number, entry) for entry, _ in stored]
-            for entry, path in stored:
-                if path != (home := self._place(entry.name)):
-                    shutil.rmtree(home, ignore_errors=True)
-                    os.rename(path, home)
-        for name in os.listdir(self.path):
-            if name.startswith(_SCRATCH):
-                if os.path.isdir(path := self._place(name)):
-                    shutil.rmtree(path, ignore_errors=True)
-                else:
-                    os.remove(path)
-
-    def _take_lock(self) -> None:
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RuntimeError(
-                f"Another live run is using {self.path}. Wait for it, or choose another name."
-            ) from None
-        except OSError as error:
-            # Some network filesystems have no locks.
-            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
-                raise
+        """With no worker running: finish a commit that was cut short, and drop open uploads."""
+        self._lock.confirm()
+        if self._in_doubt:
+            self._index = read_index(self._folder)
+            self._unfinished = set(self._index.discard)
+            self._settle()
+        self._open.clear()
+        index = self._index
+        while (entry := index.latest) and not is_whole(self._folder / entry.name, entry):
+            index = index.without([entry.number])
+        self._start_from(index, (STAGING, PAGE))
 
     def _recover(self) -> None:
-        if not os.path.exists(self._place(INDEX)):
-            if os.path.exists(self._place(_RAYS_INDEX)):
-                raise ValueError(
-                    f"{self.path} holds a run of Ray Train, which Sunglint cannot resume. "
-                    "Choose another name, and load its checkpoint in the training loop."
-                )
-            self._write_index([])
-        self.tidy()
+        found = find_index(self._folder) or Index()
+        if (self._folder / INDEX).is_file():
+            self._index = found
+        self._unfinished = set(found.discard)
+        self._settle()
+        found = self._index if self._index.latest else found
+        whole = {entry.number for entry, _ in whole_checkpoints(self._folder, found)}
+        broken = {entry.number for entry in found} - whole
+        self._start_from(found.without(broken), (STAGING, PAGE, _files.PARTIAL))
 
-    def _write_index(self, entries: list[Entry]) -> None:
-        listed = [
-            {"number": entry.number, "name": entry.name, "metrics": storable(entry.metrics)}
-            for entry in entries
-        ]
-        with _files.replacing(self._place(INDEX)) as file:
-            file.write(json.dumps({"format": FORMAT, "checkpoints": listed}).encode())
-        self._entries = entries
-        _files.sync_folder(self.path)
+    def _start_from(self, index: Index, scratch: tuple[str, ...]) -> None:
+        # Deleting comes first, since the disk may be full.
+        left = {name for name in self._folder.names() if name.startswith(scratch)}
+        left = (left | self._unfinished).difference(self._index.pages)
+        for place in (self._folder / name for name in sorted(left)):
+            if place.is_folder() and place.tree():
+                logger.warning("%s is not a whole checkpoint. It is skipped, and deleted.", place)
+        self._delete(left)
+        self._write(index)
+        self._sync()
+        self._numbers = {entry.name: entry.number for entry in index}
+        self._reported = {
+            number: self._reported[number]
+            for number in self._reported.keys() & self._numbers.values()
+        }
+        self._in_doubt = False
 
-    def _check_score(self, metrics: Metrics) -> None:
-        attribute = self._config.checkpoint_score_attribute
-        if attribute and score(metrics, attribute) is None and not self._warned_of_score:
+    def _entry_for(self, upload: Upload, metrics: Metrics) -> Entry:
+        place = self._folder / upload.folder
+        if not (tree := place.tree()):
+            Checkpoint._at(place)._require_folder()
+        staged = None if upload.folder == upload.name else upload.folder
+        if staged is None and place.is_local:
+            _files.sync_tree(place.path)
+        elif staged is not None and (self._folder / upload.name).is_file():
+            raise NotADirectoryError(
+                f"A checkpoint cannot be stored as {self._folder / upload.name}, which is a file."
+            )
+        number = 1 if self._index.latest is None else self._index.latest.number + 1
+        return Entry(
+            number, upload.name, storable(metrics), time.time(), *measure(tree), staged=staged
+        )
+
+    def _settle(self) -> None:
+        """Give the latest checkpoint its name. This may be cut short anywhere, and run again."""
+        if (entry := self._index.latest) is None or entry.staged is None:
+            return
+        staged, target = self._folder / entry.staged, self._folder / entry.name
+        is_ours = entry.name in self._unfinished
+        if staged.is_folder():
+            if is_ours:
+                self._sync()
+                target.remove()
+            if target.is_local and not target.exists():
+                target.parent.make_folder()
+                os.rename(staged.path, target.path)
+            else:
+                # Files that the user keeps under this name stay, and the checkpoint joins them.
+                staged.copy_into(target)
+                self._unfinished.discard(entry.name)
+                self._write(self._index.settled())
+                self._sync()
+                self._delete([entry.staged])
+        self._unfinished.discard(entry.name)
+        self._index = self._index.settled()
+
+    def _write(self, index: Index) -> None:
+        self._lock.confirm()
+        previous = self._index
+        index = replace(index, ranking=self._ranking, discard=frozenset(self._unfinished))
+        write_index(self._folder, index, previous)
+        self._index = index
+        if stale := previous.pages.keys() - index.pages.keys():
+            self._sync()
+            self._delete(stale)
+
+    def _sync(self) -> None:
+        if self._folder.is_local:
+            _files.sync(self._folder.path)
+
+    def _delete(self, names: Iterable[str]) -> None:
+        for name in names:
+            in_use = (*(e.name for e in self._index), *(each.folder for each in self._open))
+            try:
+                if not any(_overlap(name, other) for other in in_use):
+                    (self._folder / name).remove()
+                self._unfinished.discard(name)
+            except OSError as error:
+                logger.warning("Cannot delete %s. %s", self._folder / name, error)
+
+    def _is_taken(self, name: str) -> bool:
+        is_open = any(upload.name == name for upload in self._open)
+        return is_open or name in self._numbers or (self._folder / name).exists()
+
+    def _stored(self, entry: Entry) -> StoredCheckpoint:
+        metrics = self._reported.get(entry.number, entry.metrics)
+        entry = msgspec.structs.replace(entry, metrics=metrics)
+        return StoredCheckpoint(entry, Checkpoint._at(self._folder / entry.name))
+
+    def _warn_if_unscored(self, metrics: Metrics) -> None:
+        ranking = self._ranking
+        if ranking and not self._warned_of_score and score(metrics, ranking.metric) is None:
             self._warned_of_score = True
             logger.warning(
                 "checkpoint_score_attribute is %r, but a checkpoint was reported with no such "
                 "number, and ranks below those that have one. Its metrics are %s.",
-                attribute,
+                ranking.metric,
                 list(metrics),
             )
 
-    def _place(self, name: str) -> str:
-        return os.path.join(self.path, name)
+
+def _overlap(one: str, other: str) -> bool:
+    return f"{one}/".startswith(f"{other}/") or other.startswith(f"{one}/")
