@@ -12,8 +12,8 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec
 
-from sunglint.train._errors import TrainingFailedError, add_note, attach
-from sunglint.train._faults import FaultKind, blame, blamed
+from sunglint.train._errors import TrainingFailedError, add_note, attach, blame_caller
+from sunglint.train._faults import FaultKind, blamed
 from sunglint.train._hook_loop import HookLoop
 from sunglint.train.callback import (
     ControllerCallback,
@@ -183,8 +183,10 @@ def _blaming(owner: object, name: str) -> Iterator[None]:
 
 
 def _blame(error: BaseException, owner: object, name: str) -> None:
-    is_own = isinstance(owner, BuiltInCallback) or type(owner).__module__.startswith("sunglint.")
-    if isinstance(error, Exception) and not is_own and blamed(error) is None:
+    # Train's own callbacks and backends are not users', and have no name that a user would know.
+    if isinstance(owner, BuiltInCallback) or type(owner).__module__.startswith("sunglint."):
+        return
+    if isinstance(error, Exception) and blamed(error) is None:
         hook = f"{type(owner).__name__}.{name}"
-        blame(error, FaultKind.CALLBACK, hook)
+        blame_caller(error, FaultKind.CALLBACK, hook)
         add_note(error, f"Raised by the callback {hook}.")

@@ -1,55 +1,119 @@
-"""The errors that `fit()` raises."""
+"""The errors that `fit()` raises, and how one is made from what went wrong."""
 
 from __future__ import annotations
 
+import dataclasses
+import errno
+import math
+import re
 import traceback
 from collections.abc import Mapping
 
-from sunglint.exceptions import RayActorError, RayError, RayTaskError
+from sunglint.exceptions import (
+    NodeDiedError,
+    OutOfMemoryError,
+    PlacementGroupUnschedulableError,
+    RayActorError,
+    RayError,
+    RayTaskError,
+)
+from sunglint.train._faults import Fault, FaultKind, blame, blamed, stamped
+
+NODE_LOSS = "node loss"
+
+# The engines and torch tell these things only in words.
+_SIGNAL = re.compile(r"was killed by (SIG\w+|signal \d+)")
+_EXIT = re.compile(r"exited with (status \d+)")
+_NODE_GONE = re.compile(r"\bnode\b[^.]* (has died|died|was (lost|removed|terminated|drained))")
+_PEER_GONE = re.compile(
+    r"^Dist(Backend|Network|Store)Error|^RuntimeError.*(gloo/transport|NCCL (error|communicator)"
+    r"|Connection (closed|reset) by peer)"
+)
+_SYSTEM_ERRNOS = {errno.ENOSPC: "disk", errno.EDQUOT: "disk", errno.ENOMEM: "memory"}
 
 
 class TrainingFailedError(RayError):
-    """The run ended without finishing."""
+    """The run ended without finishing. `fault` says whose fault that was."""
+
+    fault = Fault(FaultKind.TRAINING_CODE, "unknown")
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}\nThe fault lies with {self.fault}."
 
 
 class WorkerGroupError(TrainingFailedError):
-    """Workers raised or died. `worker_failures` maps ranks to errors, the likeliest cause first."""
+    """Workers raised or died. `worker_failures` maps ranks to errors, the earliest first.
+
+    `consequences` lists the ranks whose error only says that a collective lost another rank.
+    """
 
     def __init__(self, error_message: str, worker_failures: dict[int, BaseException]) -> None:
         super().__init__(error_message)
         self.worker_failures = worker_failures
+        self.consequences: tuple[int, ...] = ()
+        if faults := {r: _fault_of(e, FaultKind.TRAINING_CODE) for r, e in worker_failures.items()}:
+            first = next(iter(faults.values()))
+            alike = tuple(rank for rank, fault in faults.items() if fault == first)
+            self.fault = dataclasses.replace(first, ranks=alike)
 
 
 class ControllerError(TrainingFailedError):
     """Something outside the training loop failed: placement, storage, a backend or a callback."""
 
     def __init__(self, controller_failure: BaseException) -> None:
-        super().__init__(describe(controller_failure))
+        # Its notes are left out, since Python prints them with the cause.
+        super().__init__(f"{type(controller_failure).__name__}: {controller_failure}")
         self.controller_failure = controller_failure
+        self.fault = _fault_of(controller_failure, FaultKind.SUNGLINT)
         self.__cause__ = controller_failure
 
 
-def worker_group_error(failures: Mapping[int, BaseException]) -> WorkerGroupError:
-    """Build one error from what the calls to several ranks raised, in order of arrival.
+def as_training_failure(error: BaseException) -> TrainingFailedError:
+    return error if isinstance(error, TrainingFailedError) else ControllerError(error)
 
-    Deaths come first, since a death makes the other ranks' collectives raise.
-    """
-    ordered = sorted(failures.items(), key=lambda item: not is_death(item[1]))
+
+def worker_group_error(failures: Mapping[int, BaseException]) -> WorkerGroupError:
+    """Build one error from what the calls to several ranks raised, in order of arrival."""
+    echoes = {rank for rank, error in failures.items() if _PEER_GONE.search(_summary(error))}
+    if len(echoes) == len(failures):
+        echoes = set()
+
+    def earliness(rank: int) -> tuple[bool, bool, float]:
+        # The dead leave no time. They come first, since a death makes other ranks raise.
+        error = failures[rank]
+        return rank in echoes, not is_death(error), stamped(_original(error)) or math.inf
+
+    ordered = sorted(failures, key=earliness)
     ranks_by_story: dict[str, list[int]] = {}
-    for rank, error in ordered:
-        ranks_by_story.setdefault(_story(error), []).append(rank)
+    for rank in ordered:
+        consequence = f", as a consequence of rank {ordered[0]}'s failure," * (rank in echoes)
+        ranks_by_story.setdefault(f"{consequence} {_story(failures[rank])}", []).append(rank)
     message = "\n\n".join(
-        f"{name_ranks(ranks).capitalize()} {story}" for story, ranks in ranks_by_story.items()
+        name_ranks(ranks).capitalize() + story for story, ranks in ranks_by_story.items()
     )
-    originals = {
-        rank: error.cause if isinstance(error, RayTaskError) else error for rank, error in ordered
-    }
-    return WorkerGroupError(message, originals)
+    for error in failures.values():
+        if isinstance(error, RayTaskError) and isinstance(error.cause, RayError):
+            # The rank is alive: this is about some task or actor of the loop's own.
+            blame(error.cause, FaultKind.TRAINING_CODE, type(error.cause).__name__)
+    group_error = WorkerGroupError(message, {rank: _original(failures[rank]) for rank in ordered})
+    group_error.consequences = tuple(sorted(echoes))
+    causes = tuple(rank for rank in group_error.fault.ranks if rank not in echoes)
+    group_error.fault = dataclasses.replace(group_error.fault, ranks=causes)
+    return group_error
+
+
+def blame_caller(error: BaseException, kind: FaultKind, detail: str) -> None:
+    """Like `blame`, for code that may have run something in the workers, and failed there."""
+    if not isinstance(error, TrainingFailedError):
+        blame(error, kind, detail)
+    elif error.fault.kind is FaultKind.TRAINING_CODE:
+        error.fault = Fault(kind, detail, error.fault.ranks)
 
 
 def is_death(error: BaseException) -> bool:
     """Whether a call failed because its actor is gone, and not because its code raised."""
-    return isinstance(error, RayActorError) and not isinstance(error, RayTaskError)
+    gone = isinstance(error, RayActorError | OutOfMemoryError | NodeDiedError)
+    return gone and not isinstance(error, RayTaskError)
 
 
 def name_ranks(ranks: list[int]) -> str:
@@ -58,8 +122,7 @@ def name_ranks(ranks: list[int]) -> str:
 
 def describe(error: BaseException) -> str:
     """The error's type, message and notes, without a traceback."""
-    if isinstance(error, RayTaskError):
-        error = error.cause
+    error = _original(error)
     return "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
 
 
@@ -81,11 +144,56 @@ def attach(first: BaseException, later: BaseException) -> BaseException:
 
 
 def full_text(error: BaseException) -> str:
+    """The error with every traceback that matters: a group's message holds its ranks'."""
+    if isinstance(error, WorkerGroupError):
+        return "\n".join([str(error), *getattr(error, "__notes__", ())])
     return "".join(traceback.format_exception(error)).rstrip()
+
+
+def _original(error: BaseException) -> BaseException:
+    return error.cause if isinstance(error, RayTaskError) else error
+
+
+def _summary(error: BaseException) -> str:
+    return describe(error).partition("\n")[0]
 
 
 def _story(error: BaseException) -> str:
     if isinstance(error, RayTaskError):
-        summary = describe(error).partition("\n")[0]
-        return f"raised {summary}\n{error.traceback_str.rstrip()}"
+        return f"raised {_summary(error)}\n{error.traceback_str.rstrip()}"
     return f"died. {error}" if is_death(error) else f"failed with {describe(error)}"
+
+
+def _fault_of(error: BaseException, running: FaultKind) -> Fault:
+    """`running` is whose code was running, and is at fault unless the error says otherwise."""
+    if (marked := blamed(error)) is not None:
+        return marked
+    if is_death(error):
+        return _fault_of_death(error)
+    error = _original(error)
+    name = type(error).__name__
+    if isinstance(error, MemoryError) or name == "OutOfMemoryError":  # Torch has one too.
+        return Fault(FaultKind.SYSTEM, "memory")
+    if isinstance(error, OSError) and error.errno in _SYSTEM_ERRNOS:
+        return Fault(FaultKind.SYSTEM, _SYSTEM_ERRNOS[error.errno])
+    if isinstance(error, PlacementGroupUnschedulableError):
+        return Fault(FaultKind.SYSTEM, "resources")
+    if isinstance(error, RayError) or (
+        isinstance(error, OSError) and running is FaultKind.SUNGLINT
+    ):
+        return Fault(FaultKind.SYSTEM, name)
+    return Fault(running, name)
+
+
+def _fault_of_death(error: BaseException) -> Fault:
+    text = str(error)
+    if isinstance(error, OutOfMemoryError) or "memory ran out" in text:
+        return Fault(FaultKind.SYSTEM, "memory")
+    preempted = getattr(error, "preempted", False)
+    if isinstance(error, NodeDiedError) or preempted or _NODE_GONE.search(text):
+        return Fault(FaultKind.SYSTEM, NODE_LOSS)
+    if found := _SIGNAL.search(text):
+        return Fault(FaultKind.SYSTEM, found[1])
+    if found := _EXIT.search(text):
+        return Fault(FaultKind.TRAINING_CODE, f"exit {found[1]}")
+    return Fault(FaultKind.SYSTEM, "worker death")

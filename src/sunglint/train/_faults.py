@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeVar
@@ -59,6 +61,16 @@ def blame(error: ErrorT, kind: FaultKind, detail: str) -> ErrorT:
     """Mark an error with its fault. The first mark, made nearest to the cause, stays."""
     vars(error).setdefault("_train_fault", (kind.value, detail))
     return error
+
+
+@contextlib.contextmanager
+def blaming(kind: FaultKind, detail: str) -> Iterator[None]:
+    """Mark whatever the block raises."""
+    try:
+        yield
+    except Exception as error:
+        blame(error, kind, detail)
+        raise
 
 
 def blamed(error: BaseException) -> Fault | None:
