@@ -9,10 +9,24 @@ if importlib.util.find_spec("torch") is None:
     )
 
 from sunglint.train.torch._backend import TorchConfig
-from sunglint.train.torch._prepare import get_device, prepare_data_loader, prepare_model
+from sunglint.train.torch._prepare import (
+    enable_reproducibility,
+    get_device,
+    get_devices,
+    prepare_data_loader,
+    prepare_model,
+)
 from sunglint.train.torch._trainer import TorchTrainer
 
-__all__ = ["TorchConfig", "TorchTrainer", "get_device", "prepare_data_loader", "prepare_model"]
+__all__ = [
+    "TorchConfig",
+    "TorchTrainer",
+    "enable_reproducibility",
+    "get_device",
+    "get_devices",
+    "prepare_data_loader",
+    "prepare_model",
+]
 
 if not TYPE_CHECKING:
 

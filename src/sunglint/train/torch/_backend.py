@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import socket
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -20,15 +21,23 @@ from torch import distributed
 from sunglint.core import session
 from sunglint.core.cluster import get_node_ip_address
 from sunglint.core.resources import check_amount
+from sunglint.train._config import check_type
 from sunglint.train._context import get_context
+from sunglint.train._driver_group import DriverGroup
 from sunglint.train._worker import CollectiveProbe, watch_collectives
 from sunglint.train.backend import Backend, BackendConfig
-from sunglint.train.torch._prepare import get_device
+from sunglint.train.torch._prepare import forget_seed, get_device
 
 if TYPE_CHECKING:
     from sunglint.train._worker_group import WorkerGroup
 
 _LOOPBACK = "127.0.0.1"
+_VARIABLES = (
+    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK"),
+    *("MASTER_ADDR", "MASTER_PORT", "ACCELERATE_TORCH_DEVICE"),
+    *("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "CUBLAS_WORKSPACE_CONFIG"),
+)
+"""All that training may set in a worker's environment."""
 _WAITING_CODE = tuple(
     os.path.join(os.path.dirname(torch.__file__), part)
     for part in ("distributed/distributed_c10d.py", "autograd/", "nn/parallel/")
@@ -47,6 +56,8 @@ class TorchConfig(BackendConfig):
     _preload: ClassVar[tuple[str, ...]] = ("torch", "torch._dynamo", "sunglint.train.torch")
 
     def __post_init__(self) -> None:
+        if self.backend is not None:
+            check_type(self.backend, str, "backend")
         if self.init_method not in ("env", "tcp"):
             raise ValueError(f'init_method must be "env" or "tcp", not {self.init_method!r}.')
         if not check_amount(self.timeout_s, "timeout_s"):
@@ -65,12 +76,40 @@ class Rendezvous(NamedTuple):
 
 class TorchBackend(Backend):
     def on_start(self, worker_group: WorkerGroup, backend_config: TorchConfig) -> None:
+        if isinstance(worker_group, DriverGroup):
+            worker_group.at_stop(_undoer())
         nodes = {location.node_id for location in worker_group.locations}
         one_machine = len(nodes) == 1 or session.engine().capabilities.shared_disk
         rendezvous = worker_group.execute_single(0, _open_rendezvous, one_machine)
         worker_group.execute(
             _join_process_group, rendezvous, backend_config.backend, backend_config.timeout_s
         )
+
+
+def _undoer() -> Callable[[], None]:
+    """Note how this process is before it trains, and return what makes it so again."""
+    if distributed.is_initialized():
+        raise RuntimeError(
+            "num_workers=0 needs this process's default process group, which is in use. Call "
+            "torch.distributed.destroy_process_group() first, or use num_workers=1."
+        )
+    variables = {name: os.environ.get(name) for name in _VARIABLES}
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    benchmark = torch.backends.cudnn.benchmark
+
+    def undo() -> None:
+        for name, value in variables.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
+        forget_seed()
+        if torch.are_deterministic_algorithms_enabled() != deterministic:
+            torch.use_deterministic_algorithms(deterministic)
+        torch.backends.cudnn.benchmark = benchmark
+        if distributed.is_initialized():
+            distributed.destroy_process_group()
+
+    return undo
 
 
 _listener: socket.socket | None = None

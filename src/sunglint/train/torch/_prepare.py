@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import copy
 import logging
+import os
+import random
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import (
@@ -18,6 +21,7 @@ from torch.utils.data import (
 )
 
 from sunglint.core import device as worker_device
+from sunglint.core import session
 from sunglint.train._context import current_run
 
 logger = logging.getLogger("sunglint.train")
@@ -28,11 +32,45 @@ _LOADER_SETTINGS = (
     *("persistent_workers", "in_order"),
 )
 
+_seed: int | None = None
+
 
 def get_device() -> torch.device:
     """Return the device of this training worker."""
     current_run("get_device")
     return torch.device(worker_device.current() or "cpu")
+
+
+def get_devices() -> list[torch.device]:
+    """Return all of this worker's GPUs, or its one device if it has none."""
+    first = get_device()
+    own = session.engine().identity().gpu_ids
+    if first.type != "cuda" or len(own) < 2:
+        return [first]
+    visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+    return [torch.device("cuda", visible.index(gpu)) for gpu in own]
+
+
+def enable_reproducibility(seed: int = 0) -> None:
+    """Seed torch, NumPy, `random` and the loaders prepared from now on, in this worker.
+
+    Torch then raises on an operation that has no deterministic form.
+    """
+    global _seed
+    current_run("enable_reproducibility")
+    np.random.seed(seed)  # First, because it is the strictest about its seed.
+    random.seed(int(seed))
+    torch.manual_seed(seed)
+    _seed = int(seed)
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = False
+    # Without a fixed workspace, cuBLAS is not deterministic.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
+def forget_seed() -> None:
+    global _seed
+    _seed = None
 
 
 def prepare_model(
@@ -93,6 +131,8 @@ def _with_distributed_sampler(loader: DataLoader[Any]) -> DataLoader[Any]:
         )
     shuffle = not isinstance(loader.sampler, SequentialSampler)
     settings = {name: getattr(loader, name) for name in _LOADER_SETTINGS if hasattr(loader, name)}
+    if _seed is not None:  # Torch seeds the loader's processes from this generator.
+        settings["generator"] = torch.Generator().manual_seed(_seed)
     sampler: DistributedSampler[Any] = DistributedSampler(loader.dataset, shuffle=shuffle)
     return DataLoader(loader.dataset, sampler=sampler, **settings)
 
