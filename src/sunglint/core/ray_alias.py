@@ -26,10 +26,23 @@ MISSING_PACKAGES = frozenset(
     {"air", "autoscaler", "dag", "experimental", "job_submission", "llm", "rllib", "tune"}
 )
 
-# Ray's package -> ours, where Ray's is nested more deeply. The first that matches is used.
+# Ray's module -> ours, where Ray's is nested more deeply. The first that matches is used.
 MOVED_PACKAGES = {
+    "ray.train.v2._internal.execution.callback": "sunglint.train.callback",
+    "ray.train.v2._internal.execution.context": "sunglint.train.callback",
+    "ray.train.v2._internal.execution.controller.state": "sunglint.train.callback",
+    "ray.train.v2._internal.execution.failure_handling": "sunglint.train.callback",
+    "ray.train.v2._internal.execution.scaling_policy": "sunglint.train.callback",
+    "ray.train.v2._internal.execution.training_report": "sunglint.train.callback",
+    "ray.train.v2._internal.execution.worker_group": "sunglint.train.callback",
+    "ray.train.v2.api.callback": "sunglint.train.callback",
+    "ray.train.v2.api.config": "sunglint.train",
+    "ray.train.v2.api.data_parallel_trainer": "sunglint.train.data_parallel_trainer",
+    "ray.train.v2.api.exceptions": "sunglint.train",
+    "ray.train.v2.api.result": "sunglint.train",
     "ray.train.v2.api": "sunglint.train",
-    "ray.train.v2": "sunglint.train",
+    "ray.train.v2.torch.torch_trainer": "sunglint.train.torch",
+    "ray.train.v2.torch": "sunglint.train.torch",
 }
 
 _FOLDER_FOR_CHILDREN = os.path.join(os.path.dirname(__file__), "alias_path")

@@ -4,9 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from sunglint.core.extras import require_extra
-from sunglint.train._callbacks import UserCallback
 from sunglint.train._checkpoint import Checkpoint
-from sunglint.train._config import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
+from sunglint.train._config import (
+    CheckpointConfig,
+    FailureConfig,
+    LoggingConfig,
+    RunConfig,
+    ScalingConfig,
+)
 from sunglint.train._context import (
     TrainContext,
     get_checkpoint,
@@ -15,8 +20,11 @@ from sunglint.train._context import (
     report,
 )
 from sunglint.train._errors import ControllerError, TrainingFailedError, WorkerGroupError
+from sunglint.train._faults import Fault, FaultKind
+from sunglint.train._preemption import PreemptionError, PreemptionInfo
 from sunglint.train._result import Result
 from sunglint.train.backend import BackendConfig
+from sunglint.train.callback import UserCallback
 
 require_extra("train", "numpy", "pyarrow")
 
@@ -26,6 +34,11 @@ __all__ = [
     "CheckpointConfig",
     "ControllerError",
     "FailureConfig",
+    "Fault",
+    "FaultKind",
+    "LoggingConfig",
+    "PreemptionError",
+    "PreemptionInfo",
     "Result",
     "RunConfig",
     "ScalingConfig",
@@ -44,7 +57,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        if name in ("torch", "data_parallel_trainer"):
+        if name in ("torch", "collective", "data_parallel_trainer", "v2"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(
             f"sunglint.train has no attribute {name!r}. "

@@ -11,21 +11,34 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from sunglint.core.refs import ObjectRef
+from sunglint.core.labels import Selector
 from sunglint.core.shared_storage import require_shared_folder
-from sunglint.train import _state_machine as machine
-from sunglint.train._callbacks import CallbackManager, TrainRunContext, UserCallback
-from sunglint.train._checkpoint import Checkpoint
-from sunglint.train._errors import WorkerGroupError, add_note, describe, full_text
+from sunglint.train import _telemetry
+from sunglint.train._attempt import Attempt
+from sunglint.train._callback_manager import BuiltInCallback, CallbackManager
+from sunglint.train._errors import TrainingFailedError, WorkerGroupError, full_text
+from sunglint.train._failure_policy import FailurePolicy
+from sunglint.train._faults import FaultKind, blaming
+from sunglint.train._hook_arguments import TrainRunContext
 from sunglint.train._integrations import BackendCallback, DatasetsCallback
 from sunglint.train._journal import Journal
-from sunglint.train._metrics import Metrics
-from sunglint.train._policies import FailurePolicy, FixedScalingPolicy, GroupShape
-from sunglint.train._result import Result, make_result
+from sunglint.train._preemption import PreemptionInfo
+from sunglint.train._result import Result, result_of
 from sunglint.train._run_folder import RunFolder
-from sunglint.train._supervisor import Supervisor
-from sunglint.train._worker import TrainingLoop
+from sunglint.train._scaler import Scaler
+from sunglint.train._scaling import ResizeDecision
+from sunglint.train._signals import SignalGate
+from sunglint.train._state_machine import (
+    Command,
+    Done,
+    Event,
+    Failed,
+    Interrupted,
+    RunStateMachine,
+)
+from sunglint.train._states import State
 from sunglint.train._worker_group import WorkerGroup
+from sunglint.train.callback import ControllerCallback, RayTrainCallback
 
 if TYPE_CHECKING:
     from sunglint.data import Dataset
@@ -37,147 +50,190 @@ _INGEST_MODULES = ("sunglint.data._ingest",)
 
 class Controller:
     def __init__(
-        self,
-        run: TrainRunContext,
-        folder: RunFolder,
-        loop: ObjectRef[TrainingLoop],
-        datasets: Mapping[str, Dataset],
+        self, run: TrainRunContext, folder: RunFolder, loop: Any, datasets: Mapping[str, Dataset]
     ) -> None:
+        """`loop` is a TrainingLoop, or a ref to one."""
+        config = run.run_config
         self._run = run
         self._folder = folder
         self._loop = loop
-        self._journal = Journal(folder.path, run)
-        callbacks: list[UserCallback] = [self._journal]
-        if datasets:
-            callbacks.append(DatasetsCallback(datasets))
-        callbacks += [BackendCallback(run.backend_config), *run.run_config.callbacks]
-        self._callbacks = CallbackManager(callbacks)
         self._preload = run.backend_config._preload + (_INGEST_MODULES if datasets else ())
-        self._scaling = FixedScalingPolicy(run.scaling_config)
-        self._machine = machine.RunStateMachine(
-            self._scaling, FailurePolicy(run.run_config.failure_config), self._journal.attempt
+        self._journal = Journal(folder, run)
+        own: list[RayTrainCallback] = [
+            self._journal,
+            *_telemetry.callbacks(run, self._journal.record),
+            DatasetsCallback(datasets),
+            BackendCallback(run.backend_config, lambda: self._hooks),
+        ]
+        self._hooks: CallbackManager = CallbackManager([*own, *config.callbacks])
+        self._scaler = Scaler(run.scaling_config, config.failure_config)
+        self._machine = RunStateMachine(
+            FailurePolicy(config.failure_config), self._journal.attempt, time.time()
         )
-        self._group: WorkerGroup | None = None
+        self._gate = SignalGate()
+        self._attempt: Attempt | None = None
+        """Until its workers have been released."""
         self._progressed = False
         self._return_value: Any = None
+        self._recorded = 0
+        self._logged = 0
 
     def run(self) -> Result:
+        machine = self._machine
         if (latest := self._folder.latest) is not None:
             logger.warning(
                 "The run %r exists, and resumes from %s. To start afresh, choose another name.",
                 self._run.run_config.name,
                 latest.path,
             )
-        try:
-            commands = self._machine.start(time.time())
-            while not machine.is_terminal(self._machine.state):
-                event = self._attempt(commands)
-                commands = self._machine.handle(event, time.time())
-                if isinstance(event, machine.Failed):
-                    self._tell_of(event.error)
-            for command in commands:
-                # The outcome is settled, so a failure here changes nothing.
-                if isinstance(event := self._attempt([command]), machine.Failed):
-                    logger.warning("While the run was ending: %s", full_text(event.error))
-                elif isinstance(event, machine.Interrupted):
-                    self._machine.interruption = event.signal
-        finally:
-            self._stop_workers()  # There are some only if an interrupt came between two states.
-        return self._conclude()
+        with self._gate, contextlib.closing(self._hooks):
+            while machine.command is not None:
+                machine.handle(self._carry_out(machine.command), time.time())
+        if machine.interruption is not None or self._gate.received:
+            self._log_failures("The run was then stopped.")
+            self._gate.pass_on()
+            assert machine.interruption is not None
+            raise machine.interruption
+        self._log_failures("The run is ending.", raised=machine.error)
+        if machine.error is not None:
+            raise machine.error
+        return self._result()
 
-    def _attempt(self, commands: list[machine.Command]) -> machine.Event:
+    def _carry_out(self, command: Command) -> Event:
         """The one catch-all: whatever goes wrong becomes an event for the state machine."""
         try:
-            for command in commands:
-                self._execute(command)
+            with self._gate.set(is_open=True):
+                return Done(self._execute(command))
         except Exception as error:
-            return machine.Failed(error, self._progressed)
-        except BaseException as signal:
-            return machine.Interrupted(signal)
-        return machine.Done()
+            if self._attempt is not None:
+                self._progressed = self._attempt.progressed
+            return Failed(error, self._progressed)
+        except BaseException as interruption:
+            self._gate.acknowledge()
+            signal = self._gate.received
+            return Interrupted(interruption, signal.name if signal else type(interruption).__name__)
 
-    def _execute(self, command: machine.Command) -> None:
+    def _execute(self, command: Command) -> ResizeDecision | PreemptionInfo | None:
+        hooks, machine = self._hooks, self._machine
         match command:
-            case machine.Announce():
-                self._callbacks.call("after_controller_state_update", entered=command)
-            case machine.CheckStorage():
+            case Command.ANNOUNCE_START:
+                hooks.call(ControllerCallback.after_controller_start, self._run)
+            case Command.ANNOUNCE_STATE:
+                self._announce_state()
+            case Command.CHECK_STORAGE:
                 self._check_storage()
-            case machine.StartWorkers(shape):
-                self._start_workers(shape)
-            case machine.Supervise():
-                self._supervise()
-            case machine.StopWorkers():
-                self._stop_workers()
-            case machine.Pause(seconds):
-                time.sleep(seconds)
+            case Command.CHOOSE_SIZE:
+                return self._scaler.decide()
+            case Command.START_WORKERS:
+                self._start_workers()
+            case Command.SUPERVISE:
+                assert self._attempt is not None
+                news = self._attempt.supervise()
+                self._return_value = self._attempt.return_value
+                return news
+            case Command.STOP_WORKERS | Command.ABORT_WORKERS if self._attempt is None:
+                self._release(None)
+            case Command.STOP_WORKERS if self._attempt is not None:
+                self._attempt.stop()
+            case Command.ABORT_WORKERS if self._attempt is not None:
+                self._attempt.abort()
+            case Command.RECORD_FAILURE:
+                self._record_failures()
+            case Command.ANNOUNCE_WORKER_ERRORS:
+                self._announce_worker_errors()
+            case Command.ANNOUNCE_DECISION:
+                hook = ControllerCallback.before_controller_execute_failure_decision
+                hooks.call(hook, machine.verdict.decision)
+            case Command.BACK_OFF:
+                self._back_off()
+            case Command.ANNOUNCE_SHUTDOWN:
+                hooks.call(ControllerCallback.before_controller_shutdown)
+            case Command.ANNOUNCE_ABORT:
+                hooks.call_all(ControllerCallback.before_controller_abort)
+            case Command.ANNOUNCE_RESULT:
+                hooks.call(ControllerCallback.after_controller_finish, self._result())
+        return None
+
+    def _announce_state(self) -> None:
+        previous, current = self._machine.previous, self._machine.current
+        call = self._hooks.call_all if current.state is State.ABORTED else self._hooks.call
+        with self._gate.set(is_open=False):  # The timeline must not miss a state.
+            call(BuiltInCallback.after_run_state, current)
+        if previous is not None:
+            call(ControllerCallback.after_controller_state_update, previous, current)
 
     def _check_storage(self) -> None:
-        distinct = {tuple(each.items()): each for each in self._scaling.shape().selectors}
-        for selector in distinct.values():
-            require_shared_folder(
-                self._folder.path, "storage_path", label_selector=selector, takes_uris=False
-            )
-
-    def _start_workers(self, shape: GroupShape) -> None:
-        config = self._run.run_config
-        self._progressed = False
-        group = self._group = WorkerGroup(shape)
-        group.start({"runtime_env": config.worker_runtime_env, "_preload": self._preload})
-        group.join(config.name, self._folder.path, self._folder.latest)
-        self._callbacks.call("after_worker_group_start", worker_group=group)
-        group.begin_training(self._loop)
-
-    def _supervise(self) -> None:
-        assert self._group is not None
-        supervisor = Supervisor(self._group, self._folder, self._on_report, self._on_return)
-        try:
-            self._return_value = supervisor.run()
-        except WorkerGroupError as error:
-            self._callbacks.call(
-                "after_exception", run_context=self._run, worker_exceptions=error.worker_failures
-            )
-            raise
-
-    def _on_report(self, metrics: list[Metrics], checkpoint: Checkpoint | None) -> None:
-        self._progressed = True
-        self._callbacks.call(
-            "after_report", run_context=self._run, metrics=metrics, checkpoint=checkpoint
-        )
-
-    def _on_return(self, rank: int) -> None:
-        self._callbacks.call("after_worker_finish", rank=rank)
-
-    def _stop_workers(self) -> None:
-        group, self._group = self._group, None
-        if group is None:
+        if (path := self._folder.storage.local_path) is None:
             return
-        with contextlib.ExitStack() as always:
-            always.callback(self._folder.tidy)
-            always.callback(self._callbacks.call_all, "after_worker_group_shutdown")
-            always.callback(group.stop)
-            self._callbacks.call_all("before_worker_group_shutdown", worker_group=group)
+        with blaming(FaultKind.SYSTEM, "storage"):
+            for selector in {tuple(each.items()): each for each in self._scaler.selectors}.values():
+                require_shared_folder(
+                    path, "storage_path", label_selector=selector, takes_uris=True
+                )
 
-    def _tell_of(self, error: Exception) -> None:
-        """Keep each failure's whole text. Log those that `fit()` is not going to raise."""
-        text = str(error) if isinstance(error, WorkerGroupError) else full_text(error)
-        with contextlib.suppress(OSError):  # The failure may be that the disk is full.
-            self._journal.record_failure(text)
-        if self._machine.error is None:
-            latest = self._folder.latest
-            logger.warning(
-                "Attempt %d of the run %r failed. Restarting from %s.\n%s",
-                self._machine.attempt,
-                self._run.run_config.name,
-                "the beginning" if latest is None else latest.path,
-                text,
-            )
+    def _start_workers(self) -> None:
+        current, hooks = self._machine.current, self._hooks
+        decision = current.scaling_decision
+        assert decision is not None
+        self._progressed = False
+        hooks.call(ControllerCallback.before_controller_execute_resize_decision, decision)
+        selectors = hooks.call(
+            ControllerCallback.on_controller_start_worker_group,
+            scaling_config=self._run.scaling_config,
+            num_workers=decision.num_workers,
+        )
+        if selector := next(filter(None, reversed(selectors)), None):
+            with blaming(FaultKind.CALLBACK, "on_controller_start_worker_group"):
+                Selector.parse(selector, "What on_controller_start_worker_group returns")
+        group = self._scaler.new_group(decision, selector)
+        self._attempt = Attempt(
+            self._run, current.attempt, group, self._folder, hooks, self._release
+        )
+        self._attempt.start(self._loop, self._preload, self._scaler)
 
-    def _conclude(self) -> Result:
-        if self._machine.interruption is not None:
-            raise self._machine.interruption
-        if (error := self._machine.error) is not None:
-            for later in self._machine.later_errors:
-                add_note(error, f"Cleaning up failed too, with {describe(later)}")
-            raise error
-        folder = self._folder
-        return make_result(folder.path, folder.checkpoints, self._journal.story, self._return_value)
+    def _release(self, group: WorkerGroup | None) -> None:
+        with self._gate.set(is_open=False), contextlib.ExitStack() as always:
+            if self._attempt is not None:
+                self._progressed, self._attempt = self._attempt.progressed, None
+            if group is not None:
+                always.callback(self._folder.tidy)
+            always.callback(self._scaler.release)
+            if group is not None:
+                group.stop()
+
+    def _record_failures(self) -> None:
+        for failure in self._machine.failures[self._recorded :]:
+            self._recorded += 1
+            self._hooks.call(BuiltInCallback.after_failure, failure, full_text(failure))
+
+    def _announce_worker_errors(self) -> None:
+        judged = self._machine.judged
+        assert judged is not None
+        assert self._attempt is not None
+        for error in (judged, judged.__cause__):  # A preemption may have caused some.
+            if isinstance(error, WorkerGroupError):
+                self._attempt.announce_errors(error.worker_failures)
+
+    def _back_off(self) -> None:
+        latest, delay_s = self._folder.latest, self._machine.verdict.delay_s
+        origin = "the beginning" if latest is None else latest.path
+        self._log_failures(f"Restarting from {origin}{f' in {delay_s:g} s' if delay_s else ''}.")
+        time.sleep(delay_s)
+
+    def _log_failures(self, sequel: str, raised: TrainingFailedError | None = None) -> None:
+        """Show each failure once: here, or as the error that `fit()` raises."""
+        for failure in self._machine.failures[self._logged :]:
+            self._logged += 1
+            if failure is not raised:
+                logger.warning(
+                    "A failure in attempt %d of the run %r. %s\n%s",
+                    self._machine.current.attempt,
+                    self._run.run_config.name,
+                    sequel,
+                    full_text(failure),
+                )
+
+    def _result(self) -> Result:
+        result = result_of(self._folder, self._journal.story, self._return_value)
+        result.error = self._machine.error
+        return result

@@ -2,35 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from sunglint.train._callbacks import RunCallback
+from sunglint.train._callback_manager import BuiltInCallback, CallbackManager
 from sunglint.train._context import current_run
 from sunglint.train._errors import WorkerGroupError, is_death
 from sunglint.train._worker_group import WorkerGroup
 from sunglint.train.backend import Backend, BackendConfig
+from sunglint.train.callback import TrainControllerState, WorkerGroupCallback, WorkerGroupContext
 
 if TYPE_CHECKING:
     from sunglint.data import Dataset
 
 
-class BackendCallback(RunCallback):
-    def __init__(self, config: BackendConfig) -> None:
+class BackendCallback(BuiltInCallback, WorkerGroupCallback):
+    def __init__(self, config: BackendConfig, manager: Callable[[], CallbackManager]) -> None:
+        """`manager` gives the manager that this callback is to be part of."""
         self._config = config
+        self._manager = manager
         self._backend: Backend | None = None
 
     def after_worker_group_start(self, worker_group: WorkerGroup) -> None:
-        self._backend = self._config.backend_cls()
-        self._backend.on_start(worker_group, self._config)
-        self._backend.on_training_start(worker_group, self._config)
+        call = self._manager().call_method
+        self._backend = call(self._config, "backend_cls")
+        call(self._backend, "on_start", worker_group, self._config)
+        call(self._backend, "on_training_start", worker_group, self._config)
 
     def before_worker_group_shutdown(self, worker_group: WorkerGroup) -> None:
         backend, self._backend = self._backend, None
         if backend is None:
             return
         try:
-            backend.on_shutdown(worker_group, self._config)
+            self._manager().call_method(backend, "on_shutdown", worker_group, self._config)
         except Exception as error:
             # A dead worker has nothing left to shut down, and must not stand in a restart's way.
             causes = error.worker_failures.values() if isinstance(error, WorkerGroupError) else ()
@@ -38,7 +42,7 @@ class BackendCallback(RunCallback):
                 raise
 
 
-class DatasetsCallback(RunCallback):
+class DatasetsCallback(BuiltInCallback, WorkerGroupCallback):
     """Splits each dataset equally among the ranks, afresh for each attempt."""
 
     def __init__(self, datasets: Mapping[str, Dataset]) -> None:
@@ -46,6 +50,8 @@ class DatasetsCallback(RunCallback):
         self._shards: dict[str, Any] = {}
 
     def after_worker_group_start(self, worker_group: WorkerGroup) -> None:
+        if not self._datasets:
+            return
         from sunglint.data._ingest import make_shards
 
         size = len(worker_group)
@@ -67,7 +73,14 @@ class DatasetsCallback(RunCallback):
         for shards in self._shards.values():
             shards.finish(rank)
 
-    def after_worker_group_shutdown(self) -> None:
+    def after_worker_group_shutdown(self, worker_group_context: WorkerGroupContext) -> None:
+        self._release()
+
+    def after_run_state(self, entered: TrainControllerState) -> None:
+        if entered.is_terminal():  # An abort may have come at any moment.
+            self._release()
+
+    def _release(self) -> None:
         while self._shards:
             self._shards.popitem()[1].release()
 

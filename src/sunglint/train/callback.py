@@ -7,6 +7,7 @@ raises in the process that called `fit()` ends the run, and the error names its 
 from __future__ import annotations
 
 import contextlib
+import importlib
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -53,6 +54,7 @@ __all__ = [
     "RayTrainCallback",
     "ReportCallback",
     "ReschedulingState",
+    "ResizeDecision",
     "ResizingState",
     "RestartingState",
     "RunningState",
@@ -64,12 +66,18 @@ __all__ = [
     "TrainRunContext",
     "TrainingReport",
     "UserCallback",
+    "Worker",
     "WorkerCallback",
+    "WorkerGroup",
     "WorkerGroupCallback",
     "WorkerGroupContext",
     "WorkerGroupPollStatus",
     "WorkerStatus",
 ]
+
+_TrainingReport = TrainingReport
+TrainControllerStateType = State
+"""Ray's names for the two."""
 
 _Done: TypeAlias = Awaitable[None] | None
 _Around: TypeAlias = (
@@ -217,3 +225,13 @@ class TrainContextCallback(RayTrainCallback):
     def on_checkpoint_transfer(self) -> _Around:
         """Held while this rank's files are stored."""
         return contextlib.nullcontext()
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        # Their modules import this one.
+        if name in ("ResizeDecision", "Worker", "WorkerGroup"):
+            home = "_scaling" if name == "ResizeDecision" else "_worker_group"
+            return getattr(importlib.import_module(f"sunglint.train.{home}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,13 +7,15 @@ import inspect
 import logging
 import os
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from sunglint.core import objects
-from sunglint.train._callbacks import TrainRunContext
-from sunglint.train._config import RunConfig, ScalingConfig, check_type, refuse
+from sunglint.core import objects, session
+from sunglint.core.refs import ObjectRef
+from sunglint.train._callback_manager import CallbackManager
+from sunglint.train._config import RunConfig, ScalingConfig, check_type, refuse, removed
 from sunglint.train._controller import Controller
 from sunglint.train._errors import add_note
+from sunglint.train._hook_arguments import TrainRunContext
 from sunglint.train._result import Result
 from sunglint.train._run_folder import RunFolder
 from sunglint.train._worker import TrainingLoop
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 __all__ = ["DataParallelTrainer"]
 
 logger = logging.getLogger("sunglint.train")
+
+_HOW_TO_RESUME = "To resume a run, give a new trainer the same storage_path and name."
 
 
 class DataParallelTrainer:
@@ -48,13 +52,14 @@ class DataParallelTrainer:
         metadata: None = None,
         resume_from_checkpoint: None = None,
     ) -> None:
-        refuse(
-            type(self).__name__,
-            dataset_config=dataset_config,
-            validation_config=validation_config,
-            metadata=metadata,
+        name = type(self).__name__
+        removed(name, "Put it in train_loop_config.", metadata=metadata)
+        removed(
+            name,
+            f"Pass the checkpoint in train_loop_config. {_HOW_TO_RESUME}",
             resume_from_checkpoint=resume_from_checkpoint,
         )
+        refuse(name, dataset_config=dataset_config, validation_config=validation_config)
         if not _takes_config(train_loop_per_worker) and train_loop_config:
             logger.warning(
                 "train_loop_per_worker has no required argument, so it is not given "
@@ -73,7 +78,7 @@ class DataParallelTrainer:
     def fit(self) -> Result:
         """Train, resuming from the run's folder if it exists.
 
-        Raises WorkerGroupError or ControllerError when no restart is left.
+        Raises a TrainingFailedError, whose `fault` says who is to blame, when no restart is left.
         """
         config = self.run_config
         run = TrainRunContext(
@@ -83,18 +88,43 @@ class DataParallelTrainer:
             self.scaling_config,
             self.backend_config,
         )
+        loop = self._training_loop()
+        folder = RunFolder(config.storage_context, config.checkpoint_config)
+        with contextlib.closing(folder):
+            return Controller(run, folder, loop, self.datasets).run()
+
+    @classmethod
+    def restore(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        """Raises DeprecationWarning, as in Ray."""
+        raise DeprecationWarning(f"restore() was removed from Ray Train. {_HOW_TO_RESUME}")
+
+    @classmethod
+    def can_restore(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        """Raises DeprecationWarning, as in Ray."""
+        raise DeprecationWarning(f"can_restore() was removed from Ray Train. {_HOW_TO_RESUME}")
+
+    def _training_loop(self) -> TrainingLoop | ObjectRef[TrainingLoop]:
         function, loop_config = self.train_loop_per_worker, self.train_loop_config
         arguments = ({} if loop_config is None else loop_config,) if _takes_config(function) else ()
+        loop = TrainingLoop(function, arguments, self.backend_config.train_func_context)
+        session.engine()
+        if self.scaling_config.num_workers == 0:
+            return loop
+        for callback in CallbackManager(self.run_config.callbacks).for_workers:
+            _check_travels(callback)
         try:
-            loop = objects.put(
-                TrainingLoop(function, arguments, self.backend_config.train_func_context)
-            )
+            return objects.put(loop)
         except TypeError as error:
             add_note(error, "train_loop_per_worker and train_loop_config must be picklable.")
             raise
-        path = os.path.join(config.storage_path, config.name)
-        with contextlib.closing(RunFolder(path, config.checkpoint_config)) as folder:
-            return Controller(run, folder, loop, self.datasets).run()
+
+
+def _check_travels(callback: object) -> None:
+    try:
+        objects.put(callback)
+    except TypeError as error:
+        add_note(error, f"{type(callback).__name__} runs in the workers, so it must be picklable.")
+        raise
 
 
 def _takes_config(function: Any) -> bool:
