@@ -14,14 +14,23 @@ from sunglint.train._config import (
 )
 from sunglint.train._context import (
     TrainContext,
+    annotate,
+    get_all_reported_checkpoints,
     get_checkpoint,
     get_context,
     get_dataset_shard,
+    get_preemption_info,
     report,
 )
 from sunglint.train._errors import ControllerError, TrainingFailedError, WorkerGroupError
 from sunglint.train._faults import Fault, FaultKind
 from sunglint.train._preemption import PreemptionError, PreemptionInfo
+from sunglint.train._report_types import (
+    CheckpointConsistencyMode,
+    CheckpointUploadMode,
+    ReportedCheckpoint,
+    ReportedCheckpointStatus,
+)
 from sunglint.train._result import Result
 from sunglint.train.backend import BackendConfig
 from sunglint.train.callback import UserCallback
@@ -32,6 +41,8 @@ __all__ = [
     "BackendConfig",
     "Checkpoint",
     "CheckpointConfig",
+    "CheckpointConsistencyMode",
+    "CheckpointUploadMode",
     "ControllerError",
     "FailureConfig",
     "Fault",
@@ -39,6 +50,8 @@ __all__ = [
     "LoggingConfig",
     "PreemptionError",
     "PreemptionInfo",
+    "ReportedCheckpoint",
+    "ReportedCheckpointStatus",
     "Result",
     "RunConfig",
     "ScalingConfig",
@@ -46,13 +59,17 @@ __all__ = [
     "TrainingFailedError",
     "UserCallback",
     "WorkerGroupError",
+    "annotate",
+    "get_all_reported_checkpoints",
     "get_checkpoint",
     "get_context",
     "get_dataset_shard",
+    "get_preemption_info",
     "report",
 ]
 
 if TYPE_CHECKING:
+    from sunglint.train import collective as collective
     from sunglint.train import torch as torch
 else:
 

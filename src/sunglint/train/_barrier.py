@@ -1,50 +1,28 @@
-"""What `report()` sends to the controller, and the barrier at which the ranks meet. No I/O.
-
-A report takes one meeting, or two if any rank has a checkpoint:
-
-    every rank sends Report    ->  all are answered Proceed, or Upload
-    every rank sends Uploaded  ->  the controller commits, and all are answered Proceed
-"""
+"""The barrier at which the ranks meet, and the errors for ranks that never can. No I/O."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections import Counter
 
-from sunglint.train._checkpoint import Checkpoint
 from sunglint.train._errors import WorkerGroupError, name_ranks
-from sunglint.train._metrics import Metrics
+from sunglint.train._faults import FaultKind, blame
+from sunglint.train._messages import Call, Meet, Report
 
+Arrival = Report | Meet
 
-class Report(NamedTuple):
-    metrics: Metrics
-    has_checkpoint: bool
-    folder_name: str | None
-
-
-class Uploaded(NamedTuple):
-    pass
-
-
-class Upload(NamedTuple):
-    folder: str
-
-
-class Proceed(NamedTuple):
-    checkpoint: Checkpoint | None
-
-
-Message = Report | Uploaded
-Reply = Upload | Proceed
-
-_RULE = "Every rank must call report() the same number of times, with or without a checkpoint."
+_NEED_EVERY_RANK = (Call.BARRIER, Call.BROADCAST)
 
 
 class Barrier:
     def __init__(self, size: int) -> None:
-        self._size = size
-        self._waiting: dict[int, Message] = {}
+        self._expected = set(range(size))
+        self._dropped: list[int] = []
+        self._waiting: dict[int, Arrival] = {}
         self._returned: set[int] = set()
-        self._calls = [0] * size
+        self._meetings: Counter[Call] = Counter()
+        self.since: float | None = None
+        """When the first of the waiting ranks arrived."""
+        self.last_call: dict[int, Arrival] = {}
 
     @property
     def waiting(self) -> list[int]:
@@ -52,35 +30,81 @@ class Barrier:
 
     @property
     def absent(self) -> list[int]:
-        return [rank for rank in range(self._size) if rank not in self._waiting]
+        return sorted(self._expected - self._waiting.keys())
 
-    def arrive(self, rank: int, message: Message) -> list[Message] | None:
-        """Return every rank's message, in order, if this was the last to arrive."""
-        self._waiting[rank] = message
-        self._calls[rank] += isinstance(message, Report)
-        self._check_can_meet()
-        if len(self._waiting) < self._size:
-            return None
-        return [self._waiting.pop(each) for each in range(self._size)]
+    @property
+    def call(self) -> Call:
+        """The call in which ranks are waiting."""
+        return next(iter(self._waiting.values())).call
+
+    def arrive(self, rank: int, arrival: Arrival, now: float) -> dict[int, Arrival] | None:
+        """Return every rank's message, in rank order, if this was the last to arrive."""
+        if self._waiting and arrival.call is not self.call:
+            where = self._waiting[self.waiting[0]].where
+            raise mismatch_error(
+                f"{name_ranks(self.waiting).capitalize()} called {self.call.value} at {where}, "
+                f"but rank {rank} called {arrival.call.value} at {arrival.where}. "
+                "Every rank must make these calls in the same order.",
+                [*self.waiting, rank],
+                "calls",
+            )
+        if not self._waiting:
+            self.since = now
+        self._waiting[rank] = self.last_call[rank] = arrival
+        return self._meet()
 
     def leave(self, rank: int) -> None:
         """The rank's training loop has returned."""
         self._returned.add(rank)
-        self._check_can_meet()
+        self._meet()
+
+    def drop(self, rank: int) -> dict[int, Arrival] | None:
+        """Go on without a rank that was preempted. The others may now all be there."""
+        self._expected.discard(rank)
+        self._waiting.pop(rank, None)
+        self._dropped.append(rank)
+        if not self._waiting:
+            self.since = None
+        return self._meet()
+
+    def can_never_meet(self) -> bool:
+        """Whether ranks wait in a call that cannot do without those that were dropped."""
+        return bool(self._waiting and self._dropped) and self.call in _NEED_EVERY_RANK
 
     def mismatch(self, ranks: list[int], doing: str) -> WorkerGroupError:
         """The error for `ranks`, which will never join those that wait."""
-        calls = max(self._calls)
-        message = (
-            f"{name_ranks(self.waiting).capitalize()} called report() {_times(calls)}, but "
-            f"{name_ranks(ranks)} called it {_times(self._calls[ranks[0]])} and then {doing}. "
-            f"{_RULE}"
+        call, count = self.call, self._meetings[self.call]
+        return mismatch_error(
+            f"{name_ranks(self.waiting).capitalize()} called {call.value} {_times(count + 1)}, but "
+            f"{name_ranks(ranks)} called it {_times(count)} and then {doing}. Every rank must "
+            f"call {call.value} the same number of times"
+            f"{', with or without a checkpoint' if call is Call.REPORT else ''}. "
+            f"The unmatched call is at {self._waiting[self.waiting[0]].where}.",
+            ranks,
+            call.value,
         )
-        return WorkerGroupError(message, {rank: RuntimeError(message) for rank in ranks})
 
-    def _check_can_meet(self) -> None:
-        if self._waiting and self._returned:
+    def _meet(self) -> dict[int, Arrival] | None:
+        if not self._waiting or self.can_never_meet():
+            return None
+        if self._returned:
             raise self.mismatch(sorted(self._returned), "returned")
+        if len(self._waiting) < len(self._expected):
+            return None
+        self._meetings[self.call] += 1
+        self.since = None
+        return {rank: self._waiting.pop(rank) for rank in self.waiting}
+
+
+def ranks_ahead(counts: dict[int, int | None], waiting: list[int], absent: list[int]) -> list[int]:
+    """The absent ranks that have begun a collective which some waiting rank has not."""
+    known = [count for rank in waiting if (count := counts[rank]) is not None]
+    return [rank for rank in absent if known and (counts[rank] or 0) > min(known)]
+
+
+def mismatch_error(message: str, ranks: list[int], what: str) -> WorkerGroupError:
+    cause = blame(RuntimeError(message), FaultKind.TRAINING_CODE, f"mismatched {what}")
+    return WorkerGroupError(message, dict.fromkeys(sorted(ranks), cause))
 
 
 def _times(count: int) -> str:

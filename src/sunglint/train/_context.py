@@ -1,22 +1,35 @@
-"""What a training loop calls, and the state behind it in the worker's process."""
+"""What a training loop calls."""
 
 from __future__ import annotations
 
-import os
-import queue
-import threading
-from collections.abc import Mapping
+import json
+import logging
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
-from sunglint.train import _files
-from sunglint.train._barrier import Message, Proceed, Reply, Report, Upload, Uploaded
+from sunglint.core.resources import check_amount
 from sunglint.train._checkpoint import Checkpoint
 from sunglint.train._config import check_type, refuse
-from sunglint.train._metrics import without_tensors
+from sunglint.train._messages import Ask, Call, Meet, Note, Report
+from sunglint.train._metrics import storable, without_tensors
+from sunglint.train._report_types import (
+    CheckpointConsistencyMode,
+    CheckpointUploadMode,
+    ReportedCheckpoint,
+)
+from sunglint.train._storage import Storage, check_checkpoint_name
+from sunglint.train._uploads import Shipment
 
 if TYPE_CHECKING:
     from sunglint.data import DataIterator
+    from sunglint.train._preemption import PreemptionInfo
+    from sunglint.train._rank import Rank
+
+logger = logging.getLogger("sunglint.train")
+
+_SEVERITIES = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 
 
 @dataclass(frozen=True)
@@ -31,77 +44,67 @@ class TrainContext:
     _node_rank: int
 
     def get_experiment_name(self) -> str:
+        """`RunConfig.name`."""
         return self._experiment_name
 
     def get_world_size(self) -> int:
+        """How many workers train in this attempt."""
         return self._world_size
 
     def get_world_rank(self) -> int:
+        """This worker's number among them, from 0."""
         return self._world_rank
 
     def get_local_world_size(self) -> int:
+        """How many of them are on this node."""
         return self._local_world_size
 
     def get_local_rank(self) -> int:
+        """This worker's number among those on its node, from 0."""
         return self._local_rank
 
     def get_node_rank(self) -> int:
+        """This node's number among those that have workers. Rank 0's is 0."""
         return self._node_rank
 
+    def get_storage(self) -> Storage:
+        """The run's folder: `experiment_fs_path` on `storage_filesystem`."""
+        return current_run("get_storage").storage
 
-class WorkerRun:
-    """One worker's part in one attempt."""
+    def get_metadata(self) -> NoReturn:
+        """Removed from Ray Train: raises DeprecationWarning."""
+        _removed("get_metadata", "Pass the values in train_loop_config.")
 
-    def __init__(self, context: TrainContext, folder: str, checkpoint: Checkpoint | None) -> None:
-        self.context = context
-        self.checkpoint = checkpoint
-        self.shards: dict[str, DataIterator] = {}
-        self.outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        """To the controller. None says that the loop has ended."""
-        self.inbox: queue.SimpleQueue[Reply] = queue.SimpleQueue()
-        self._folder = folder
-        self._reporting = threading.Lock()
-        self._interrupted = False
+    def get_trial_name(self) -> NoReturn:
+        """Removed from Ray Train: raises DeprecationWarning."""
+        _removed("get_trial_name", "Use get_experiment_name().")
 
-    def report(self, report: Report, checkpoint: Checkpoint | None) -> None:
-        if checkpoint is not None:
-            checkpoint._require_folder()
-            if _files.is_within(self._folder, checkpoint.path):
-                raise ValueError(
-                    f"The checkpoint {checkpoint.path} holds the run's own folder, so it cannot be "
-                    "copied there. Save each checkpoint in a folder of its own."
-                )
-        with self._reporting:
-            if self._interrupted:
-                raise RuntimeError(
-                    "An earlier report() failed midway, so this rank is out of step with the "
-                    "others. Let that error end the training loop."
-                )
-            self._interrupted = True
-            reply = self._ask(report)
-            if isinstance(reply, Upload):
-                if checkpoint is not None:
-                    _files.copy_folder(checkpoint.path, reply.folder)
-                reply = self._ask(Uploaded())
-            assert isinstance(reply, Proceed)
-            self.checkpoint = reply.checkpoint or self.checkpoint
-            self._interrupted = False
+    def get_trial_id(self) -> NoReturn:
+        """Removed from Ray Train: raises DeprecationWarning."""
+        _removed("get_trial_id", "Use get_experiment_name().")
 
-    def _ask(self, message: Message) -> Reply:
-        self.outbox.put(message)
-        return self.inbox.get()
+    def get_trial_resources(self) -> NoReturn:
+        """Removed from Ray Train: raises DeprecationWarning."""
+        _removed("get_trial_resources", "Use get_runtime_context().get_assigned_resources().")
+
+    def get_trial_dir(self) -> NoReturn:
+        """Removed from Ray Train: raises DeprecationWarning."""
+        _removed("get_trial_dir", "Use get_storage().experiment_fs_path.")
 
 
-_run: WorkerRun | None = None
-_run_pid = 0
+def _removed(name: str, advice: str) -> NoReturn:
+    raise DeprecationWarning(f"TrainContext.{name}() is deprecated. {advice}")
 
 
-def begin_run(run: WorkerRun) -> None:
-    global _run, _run_pid
-    _run, _run_pid = run, os.getpid()
+_run: Rank | None = None
 
 
-def current_run(caller: str) -> WorkerRun:
+def set_run(run: Rank | None) -> None:
+    global _run
+    _run = run
+
+
+def current_run(caller: str) -> Rank:
     if _run is None:
         raise RuntimeError(
             f"{caller}() works only inside a training loop that a trainer's fit() is running."
@@ -109,38 +112,56 @@ def current_run(caller: str) -> WorkerRun:
     return _run
 
 
+def call_site() -> str:
+    """The file and line from which the user called the function that calls this."""
+    frame = sys._getframe(1)
+    frame = frame.f_back or frame
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
 def report(
     metrics: Mapping[str, Any],
     checkpoint: Checkpoint | None = None,
     checkpoint_dir_name: str | None = None,
-    checkpoint_upload_mode: None = None,
+    checkpoint_upload_mode: CheckpointUploadMode = CheckpointUploadMode.SYNC,
     delete_local_checkpoint_after_upload: bool | None = None,
-    checkpoint_upload_fn: None = None,
+    checkpoint_upload_fn: Callable[[Checkpoint, str], Checkpoint] | None = None,
     validation: bool = False,
 ) -> None:
     """Record metrics and, optionally, a checkpoint. Every rank must call this equally often.
 
-    It returns once all ranks have called it and the checkpoint is safely in the run's folder.
-    The ranks' checkpoint files are merged; the metrics and the folder's name are rank 0's.
+    It returns once all ranks have called it and, unless the mode is ASYNC, the checkpoint is safely
+    in the run's folder. The ranks' files are merged; the metrics and the folder's name are rank 0's.
+
+    `checkpoint_upload_fn(checkpoint, name)` takes the place of the copying, and returns a Checkpoint
+    inside the run's folder. The original is deleted afterwards by default only with ASYNC.
     """
-    run = current_run("report")
-    if os.getpid() != _run_pid:
-        raise RuntimeError("report() must be called by the worker, not by a process it forked.")
-    refuse(
-        "report",
-        checkpoint_upload_mode=checkpoint_upload_mode,
-        delete_local_checkpoint_after_upload=delete_local_checkpoint_after_upload,
-        checkpoint_upload_fn=checkpoint_upload_fn,
-        validation=validation,
-    )
+    run, mode = current_run("report"), checkpoint_upload_mode
+    refuse("report", validation=validation)
     if not isinstance(metrics, Mapping):
         raise TypeError(f"metrics must be a dict, not {type(metrics).__name__}.")
+    if checkpoint_dir_name is not None:
+        check_checkpoint_name(checkpoint_dir_name)
+    check_type(mode, CheckpointUploadMode, "checkpoint_upload_mode")
+    in_background = mode is CheckpointUploadMode.ASYNC
+    if (delete := delete_local_checkpoint_after_upload) is None:
+        delete = in_background
+    check_type(delete, bool, "delete_local_checkpoint_after_upload")
+    if checkpoint_upload_fn is not None:
+        if not callable(checkpoint_upload_fn):
+            raise TypeError(
+                f"checkpoint_upload_fn must be a function, not {checkpoint_upload_fn!r}."
+            )
+        if mode is CheckpointUploadMode.NO_UPLOAD:
+            raise ValueError("With NO_UPLOAD, checkpoint_upload_fn would never be called.")
+    shipment = None
     if checkpoint is not None:
         check_type(checkpoint, Checkpoint, "checkpoint")
-    if checkpoint_dir_name is not None:
-        _files.check_folder_name(checkpoint_dir_name, "checkpoint_dir_name")
-    message = Report(without_tensors(metrics), checkpoint is not None, checkpoint_dir_name)
-    run.report(message, checkpoint)
+        shipment = Shipment(checkpoint, mode, checkpoint_upload_fn, delete)
+    plain = without_tensors(metrics)
+    run.report(
+        Report(call_site(), plain, checkpoint_dir_name, in_background=in_background), shipment
+    )
 
 
 def get_context() -> TrainContext:
@@ -149,8 +170,53 @@ def get_context() -> TrainContext:
 
 
 def get_checkpoint() -> Checkpoint | None:
-    """Return the run's latest checkpoint, from this attempt or any before it."""
+    """Return the run's latest stored checkpoint, from this attempt or any before it."""
     return current_run("get_checkpoint").checkpoint
+
+
+def get_all_reported_checkpoints(
+    consistency_mode: CheckpointConsistencyMode = CheckpointConsistencyMode.VALIDATED,
+    timeout_s: float | None = None,
+) -> list[ReportedCheckpoint]:
+    """Return the checkpoints that the run keeps, worst or oldest first. Any one rank may ask.
+
+    It waits for the uploads of all earlier reports. After `timeout_s`, it returns what is stored.
+    """
+    run = current_run("get_all_reported_checkpoints")
+    check_type(consistency_mode, CheckpointConsistencyMode, "consistency_mode")
+    if timeout_s is not None:
+        timeout_s = check_amount(timeout_s, "timeout_s")
+    listing: list[ReportedCheckpoint] = run.ask("get_all_reported_checkpoints()", Ask(timeout_s))
+    return listing
+
+
+def get_preemption_info() -> PreemptionInfo | None:
+    """Return which ranks are about to lose their nodes, or None. Every rank must call this.
+
+    All ranks get the same answer, so they can agree to report a last checkpoint.
+    """
+    message = Meet(call_site(), Call.PREEMPTION)
+    info: PreemptionInfo | None = current_run("get_preemption_info").ask(
+        message.call.value, message
+    )
+    return info
+
+
+def annotate(
+    message: str,
+    severity: Literal["info", "warning", "error"] = "info",
+    rank_zero_only: bool = True,
+    **fields: Any,
+) -> None:
+    """Mark a moment in the rank's log, the run's journal and the history. It is no barrier."""
+    run = current_run("annotate")
+    check_type(message, str, "message")
+    if severity not in _SEVERITIES:
+        raise ValueError(f'severity must be "info", "warning" or "error", not {severity!r}.')
+    if not rank_zero_only or run.context.get_world_rank() == 0:
+        fields = storable(fields)
+        logger.log(_SEVERITIES[severity], "%s%s", message, f" {json.dumps(fields)}" * bool(fields))
+        run.ask("annotate()", Note({"message": message, "severity": severity, "fields": fields}))
 
 
 def get_dataset_shard(dataset_name: str | None = None, state_dict: None = None) -> DataIterator:

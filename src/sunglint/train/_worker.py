@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
-import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from sunglint.core import device, pickling, session
 from sunglint.core.actor_class import method
-from sunglint.train._barrier import Message, Reply
+from sunglint.train import _stacks
+from sunglint.train._callback_manager import CallbackManager
 from sunglint.train._checkpoint import Checkpoint
-from sunglint.train._context import TrainContext, WorkerRun, begin_run
+from sunglint.train._context import TrainContext, set_run
 from sunglint.train._errors import describe
-
-CONTROL = "control"
-"""The concurrency group of the methods that run beside the training loop."""
+from sunglint.train._faults import stamp
+from sunglint.train._messages import Line, Message, Reply
+from sunglint.train._rank import Rank
+from sunglint.train._rank_log import LogName, RankLog
+from sunglint.train._stacks import CollectiveProbe as CollectiveProbe
+from sunglint.train._stacks import watch_collectives as watch_collectives
+from sunglint.train._storage import Storage
+from sunglint.train.callback import RayTrainCallback, WorkerCallback
 
 
 class Location(NamedTuple):
@@ -27,52 +33,99 @@ class Location(NamedTuple):
     gpu_ids: tuple[str, ...]
 
 
+class WorkerSetup(NamedTuple):
+    """What is the same for all ranks of an attempt."""
+
+    storage: Storage
+    checkpoint: Checkpoint | None
+    run_id: str
+    attempt: int
+    callbacks: Sequence[RayTrainCallback] = ()
+    log_level: str = "INFO"
+
+    def log_name(self, rank: int) -> LogName:
+        return LogName(self.storage, self.run_id, self.attempt, rank)
+
+
 class TrainingLoop(NamedTuple):
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     context: Callable[[], contextlib.AbstractContextManager[Any]]
 
 
-class Activity(NamedTuple):
-    stack: str
-    collectives: int | None
-    """How many collective operations the rank has begun, if its backend can tell."""
-    in_collective: bool = False
-
-
-class CollectiveProbe(NamedTuple):
-    """Lets a backend reveal that one rank waits in a collective while another waits in report."""
-
-    begun: Callable[[], int | None]
-    files: tuple[str, ...]
-    """How the paths begin of the code in which a rank waits for a collective."""
-
-
-_probe = CollectiveProbe(lambda: None, ())
-
-
-def watch_collectives(probe: CollectiveProbe) -> None:
-    global _probe
-    _probe = probe
-
-
 class TrainWorker:
-    _run: WorkerRun
-    _loop_thread = 0
+    """With `in_driver`, it is a plain object, and leaves its process's streams alone."""
+
+    def __init__(self, in_driver: bool = False) -> None:
+        self._in_driver = in_driver
+        self._rank: Rank | None = None
+        self._log: RankLog | None = None
+        self._loop_thread: int | None = None
 
     def locate(self) -> Location:
         identity = session.engine().identity()
         return Location(identity.node_id, os.getpid(), identity.gpu_ids)
 
-    def join(
-        self,
-        context: TrainContext,
-        folder: str,
-        checkpoint: Checkpoint | None,
-        node_gpus: list[str],
-    ) -> None:
-        self._run = WorkerRun(context, folder, checkpoint)
-        begin_run(self._run)
+    def join(self, context: TrainContext, node_gpus: list[str], setup: WorkerSetup) -> None:
+        if not self._in_driver:
+            _log_to_stderr(setup.log_level)
+            self._log = RankLog(setup.log_name(context.get_world_rank()))
+            _stacks.answer_from_outside()
+            self._take_device(node_gpus)
+        callbacks = CallbackManager(setup.callbacks)
+        self._rank = Rank(context, setup.storage, setup.checkpoint, callbacks)
+        set_run(self._rank)
+        callbacks.call(WorkerCallback.after_init_train_context)
+
+    def execute(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    def train(self, loop: TrainingLoop) -> bytes | str:
+        """Return the loop's value pickled, or why it cannot be, which must not fail the run."""
+        rank = self._rank
+        assert rank is not None
+        self._loop_thread, last_words = threading.get_ident(), ""
+        try:
+            with loop.context():
+                value = _run_to_its_end(rank, loop)
+        except Exception:
+            last_words = traceback.format_exc()
+            raise
+        finally:
+            rank.close()
+            if self._log is not None:
+                self._log.close(last_words)
+        try:
+            return pickling.dumps(value if rank.context.get_world_rank() == 0 else None)
+        except Exception as error:
+            return describe(error)
+
+    @method(enable_task_events=False)
+    def exchange(self, line: Line, reply: Reply | None) -> Message | None:
+        assert self._rank is not None
+        return self._rank.lines.exchange(line, reply)
+
+    @method(enable_task_events=False)
+    def ping(self) -> None:
+        pass
+
+    @method(enable_task_events=False)
+    def activity(self) -> _stacks.Activity:
+        uploader = self._rank.uploads.thread if self._rank else None
+        return _stacks.activity(self._loop_thread, uploader.ident if uploader else None)
+
+    def shutdown(self) -> None:
+        if self._rank is not None:
+            with contextlib.closing(self._rank.callbacks) as callbacks:
+                callbacks.call(WorkerCallback.before_worker_shutdown)
+
+    def leave(self) -> None:
+        """In the driver, which goes on: end every call that waits, and forget the run."""
+        if self._rank is not None:
+            self._rank.close()
+        set_run(None)
+
+    def _take_device(self, node_gpus: list[str]) -> None:
         if own := self.locate().gpu_ids:
             # Collectives between a node's GPUs need each process to see all of them.
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(node_gpus)
@@ -80,45 +133,26 @@ class TrainWorker:
         else:
             device.assign("cpu")
 
-    def execute(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
 
-    def train(self, loop: TrainingLoop) -> bytes | str:
-        """Return the loop's value pickled, or why it cannot be, which must not fail the run."""
-        self._loop_thread = threading.get_ident()
+def _run_to_its_end(rank: Rank, loop: TrainingLoop) -> Any:
+    rank.begin()
+    try:
         try:
-            with loop.context():
-                value = loop.function(*loop.arguments)
+            value = loop.function(*loop.arguments)
         except SystemExit as exit:
             raise RuntimeError(
                 f"The training loop called sys.exit({exit.code!r}). Return from it instead."
             ) from exit
-        finally:
-            self._run.outbox.put(None)
-            for stream in (sys.stdout, sys.stderr):
-                with contextlib.suppress(Exception):
-                    stream.flush()
-        try:
-            return pickling.dumps(value if self._run.context.get_world_rank() == 0 else None)
-        except Exception as error:
-            return describe(error)
+        rank.finish()
+    except Exception as error:
+        stamp(error)  # Before the backend's context ends, and so makes the other ranks fail.
+        raise
+    return value
 
-    @method(concurrency_group=CONTROL, enable_task_events=False)
-    def exchange(self, reply: Reply | None) -> Message | None:
-        """Answer the loop's last message, and wait for its next."""
-        if reply is not None:
-            self._run.inbox.put(reply)
-        return self._run.outbox.get()
 
-    @method(concurrency_group=CONTROL, enable_task_events=False)
-    def ping(self) -> None:
-        pass
-
-    @method(concurrency_group=CONTROL, enable_task_events=False)
-    def activity(self) -> Activity:
-        frame = sys._current_frames().get(self._loop_thread)
-        frames = [] if frame is None else list(traceback.extract_stack(frame))
-        start = max((i + 1 for i, f in enumerate(frames) if f.filename == __file__), default=0)
-        stack = "".join(traceback.format_list(frames[start:]))
-        in_collective = bool(frames) and frames[-1].filename.startswith(_probe.files)
-        return Activity(stack, _probe.begun(), in_collective)
+def _log_to_stderr(level: str) -> None:
+    logger, handler = logging.getLogger("sunglint.train"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(level)
+    logger.propagate = False
