@@ -19,6 +19,7 @@ from sunglint.train._hook_arguments import (
 )
 from sunglint.train._metrics import Metrics
 from sunglint.train._preemption import PreemptionInfo
+from sunglint.train._rank_log import LogName, collect_logs
 from sunglint.train._run_folder import RunFolder
 from sunglint.train._scaler import Scaler
 from sunglint.train._scaling import ResizeDecision
@@ -37,6 +38,7 @@ class Attempt:
         folder: RunFolder,
         hooks: CallbackManager,
         release: Callable[[WorkerGroup], None],
+        record: Callable[..., None],
     ) -> None:
         self.progressed = False
         self.return_value: Any = None
@@ -46,6 +48,8 @@ class Attempt:
         self._folder = folder
         self._hooks = hooks
         self._release = release
+        self._record = record
+        self._logs: list[tuple[str, LogName]] = []
         self._joined = False
         self._returned: set[int] = set()
         shape = group.shape
@@ -71,6 +75,7 @@ class Attempt:
                 hooks.for_workers,
                 config.logging_config.log_level,
             )
+            self._logs = [(at.node_id, setup.log_name(r)) for r, at in enumerate(group.locations)]
             group.join(config.name, setup)
             self._joined = True
             hooks.call(WorkerGroupCallback.after_worker_group_start, group)
@@ -84,6 +89,7 @@ class Attempt:
             self._on_return,
             self._watch,
             config.failure_config,
+            lambda fields: self._record("annotation", **fields),
         )
 
     def supervise(self) -> ResizeDecision | PreemptionInfo | None:
@@ -141,6 +147,8 @@ class Attempt:
     def release(self) -> None:
         """End the workers with no hook."""
         self._release(self._group)
+        logs, self._logs = self._logs, []
+        collect_logs(logs)
 
     def _end_workers(self) -> None:
         joined, self._joined = self._joined, False

@@ -130,10 +130,10 @@ def report(
 ) -> None:
     """Record metrics and, optionally, a checkpoint. Every rank must call this equally often.
 
-    It returns once all ranks have called it and, unless the mode is ASYNC, the checkpoint is safely
-    in the run's folder. The ranks' files are merged; the metrics and the folder's name are rank 0's.
+    It returns once all ranks have called it and, unless the mode is ASYNC, the checkpoint is safe
+    in the run's folder. The ranks' files are merged; its metrics and its name are rank 0's.
 
-    `checkpoint_upload_fn(checkpoint, name)` takes the place of the copying, and returns a Checkpoint
+    `checkpoint_upload_fn(checkpoint, name)` replaces the copying, and returns a Checkpoint
     inside the run's folder. The original is deleted afterwards by default only with ASYNC.
     """
     run, mode = current_run("report"), checkpoint_upload_mode

@@ -187,7 +187,13 @@ class Controller:
                 Selector.parse(selector, "What on_controller_start_worker_group returns")
         group = self._scaler.new_group(decision, selector)
         self._attempt = Attempt(
-            self._run, current.attempt, group, self._folder, hooks, self._release
+            self._run,
+            current.attempt,
+            group,
+            self._folder,
+            hooks,
+            self._release,
+            self._journal.record,
         )
         self._attempt.start(self._loop, self._preload, self._scaler)
 

@@ -16,7 +16,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import BinaryIO, NamedTuple
 
 from sunglint.core import session
@@ -104,10 +104,10 @@ class RankLog:
         log.close()
 
 
-def collect_logs(nodes: Mapping[LogName, str]) -> None:
+def collect_logs(logs: Sequence[tuple[str, LogName]]) -> None:
     """Once a group has stopped: send what its logs lack from each rank's node, and clean up."""
-    remote = [name for name in nodes if name.storage.local_path is None]
-    run_on_nodes(_salvage, {name.rank: (nodes[name], name) for name in remote})
+    spooled = {name.rank: (node, name) for node, name in logs if name.storage.local_path is None}
+    run_on_nodes(_salvage, spooled)
 
 
 def _salvage(name: LogName) -> None:

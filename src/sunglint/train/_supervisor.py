@@ -43,7 +43,7 @@ class Supervisor:
         on_return: Callable[[int], None],
         watch: Watch,
         failure_config: FailureConfig,
-        on_annotation: Callable[[dict[str, Any]], None] = lambda fields: None,
+        on_annotation: Callable[[dict[str, Any]], None],
     ) -> None:
         self._group = group
         self._watch = watch

@@ -125,11 +125,14 @@ class Background:
             try:
                 self._jobs[0]()
             except Exception as error:
-                return self._on_failure(error)
+                self._on_failure(error)
+                return
             except BaseException as exit:
-                return self._on_failure(RuntimeError(f"An upload ended with {exit!r}."))
+                self._on_failure(RuntimeError(f"An upload ended with {exit!r}."))
+                return
             with self._changed:
                 self._jobs.popleft()
                 if not self._jobs:
                     self.thread = None
-                    return self._changed.notify_all()
+                    self._changed.notify_all()
+                    return

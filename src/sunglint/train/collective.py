@@ -1,4 +1,4 @@
-"""Lets the ranks of a training loop wait for each other and share small values, in any framework."""
+"""Lets a training loop's ranks wait for each other and share small values, in any framework."""
 
 from __future__ import annotations
 
