@@ -5,7 +5,7 @@ from __future__ import annotations
 _assigned: str | None = None
 
 
-def assign(device: str) -> None:
+def assign(device: str | None) -> None:
     global _assigned
     _assigned = device
 

@@ -7,6 +7,7 @@ Futures stand in for refs, and nothing is pickled.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from concurrent.futures import Future
@@ -18,7 +19,7 @@ from sunglint.core.remote_errors import task_error
 from sunglint.train._context import TrainContext
 from sunglint.train._errors import worker_group_error
 from sunglint.train._scaling import GroupShape
-from sunglint.train._worker import TrainingLoop, TrainWorker
+from sunglint.train._worker import TrainingLoop, TrainWorker, WorkerSetup
 from sunglint.train._worker_group import WorkerGroup
 
 T = TypeVar("T")
@@ -64,6 +65,10 @@ class DriverGroup(WorkerGroup):
         except Exception as error:
             raise worker_group_error({0: error}) from None
 
+    @property
+    def actor_ids(self) -> list[str | None]:
+        return [None]
+
     def wait(self, refs: list[Any], count: int = 1, timeout: float | None = None) -> list[Any]:
         calls = [ref for ref in refs if isinstance(ref, Future)]
         if len(calls) == len(refs):
@@ -84,12 +89,12 @@ class DriverGroup(WorkerGroup):
         worker = TrainWorker(in_driver=True)
         self.workers, self.locations = [worker], [worker.locate()]
         self.at_stop(worker.leave)
+        self.at_stop(functools.partial(device.assign, device.current()))
+        device.assign("cuda:0" if self._use_gpu else "cpu")
 
-    def join(self, run_name: str, *setup: Any) -> None:
+    def join(self, run_name: str, setup: WorkerSetup) -> None:
         context, gpus = TrainContext(run_name, 1, 0, 1, 0, 0), list(self.locations[0].gpu_ids)
-        self.execute(self.workers[0].join, context, gpus, *setup)
-        if self._use_gpu:
-            device.assign("cuda:0")
+        self.execute(self.workers[0].join, context, gpus, setup)
 
     def begin_training(self, loop: Any) -> None:
         self._loop, self.loops = loop, [Future()]

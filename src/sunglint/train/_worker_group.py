@@ -18,7 +18,7 @@ from sunglint.train._faults import FaultKind, blame
 from sunglint.train._intercom import Intercom
 from sunglint.train._reservation import Reservation, wait_aloud
 from sunglint.train._scaling import GroupShape
-from sunglint.train._worker import Location, TrainWorker
+from sunglint.train._worker import Location, TrainWorker, WorkerSetup
 
 logger = logging.getLogger("sunglint.train")
 
@@ -101,6 +101,11 @@ class WorkerGroup:
             workers.append(Worker(actor, metadata, self.get_resources_per_worker(), execute))
         return workers
 
+    @property
+    def actor_ids(self) -> list[str | None]:
+        """Each rank's actor, if it has one."""
+        return [worker._actor_id.hex() for worker in self.workers]
+
     def get_resources_per_worker(self) -> dict[str, float]:
         return dict(self.shape.resources)
 
@@ -141,7 +146,7 @@ class WorkerGroup:
         if all(selector == self.shape.selectors[0] for selector in self.shape.selectors):
             self._give_each_node_consecutive_ranks()
 
-    def join(self, run_name: str, *setup: Any) -> None:
+    def join(self, run_name: str, setup: WorkerSetup) -> None:
         """Tell each worker its place in the run."""
         nodes: dict[str, list[int]] = {}
         for rank, location in enumerate(self.locations):
@@ -151,7 +156,7 @@ class WorkerGroup:
             gpus = list(dict.fromkeys(g for rank in ranks for g in self.locations[rank].gpu_ids))
             for local_rank, rank in enumerate(ranks):
                 context = TrainContext(run_name, len(self), rank, len(ranks), local_rank, node_rank)
-                calls[self.workers[rank].join.remote(*_join_arguments(context, gpus, setup))] = rank
+                calls[self.workers[rank].join.remote(context, gpus, setup)] = rank
         self._gather(calls)
 
     def begin_training(self, loop: Any) -> None:
@@ -256,7 +261,3 @@ class WorkerGroup:
                 self._abandoned += pending
                 raise self.failure(rank, error) from None
         return [values[ref] for ref in ranks]
-
-
-def _join_arguments(context: TrainContext, gpus: list[str], setup: tuple[Any, ...]) -> Any:
-    return (context, *setup, gpus) if len(setup) == 2 else (context, gpus, *setup)
