@@ -24,6 +24,7 @@ COMMANDS = {
     "logs": "logs:logs",
     "timeline": "history:timeline",
     "sessions": "sessions_past:sessions",
+    "train": "train:train",
 }
 
 # Faults of the input or the surroundings. Anything else is a bug, and keeps its traceback.

@@ -1,4 +1,4 @@
-"""Local file operations that leave either the old contents or the new, whenever they are cut short."""
+"""Local file operations that leave the old contents or the new, whenever they are cut short."""
 
 from __future__ import annotations
 

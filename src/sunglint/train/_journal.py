@@ -59,8 +59,8 @@ class Journal(BuiltInCallback, WorkerGroupCallback, UserCallback):
 
     def after_worker_group_start(self, worker_group: WorkerGroup) -> None:
         workers = [
-            {"actor_id": worker._actor_id.hex(), "node_id": where.node_id, "pid": where.pid}
-            for worker, where in zip(worker_group.workers, worker_group.locations, strict=True)
+            {"actor_id": actor_id, "node_id": where.node_id, "pid": where.pid}
+            for actor_id, where in zip(worker_group.actor_ids, worker_group.locations, strict=True)
         ]
         self.record("attempt", workers=workers)
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from sunglint.train import _files, _uris
 from sunglint.train._checkpoint import Checkpoint
-from sunglint.train._growing_file import GrowingFile
 from sunglint.train._location import Location, check_filesystem, check_path
 
 INDEX = "run.json"
@@ -123,9 +122,6 @@ class Storage:
         source = checkpoint._location
         if _relative(source, self.folder) is None and _relative(self.folder, source) is None:
             source.remove()
-
-    def open_log(self, attempt: int, rank: int) -> GrowingFile:
-        return GrowingFile(log_file(self.folder, attempt, rank))
 
     def _require_folder(self) -> None:
         if self._seen_by != os.getpid() and not (self.folder / INDEX).is_file():

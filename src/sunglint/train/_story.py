@@ -6,13 +6,13 @@
     report     rank 0's metrics, and the checkpoint's name or null
     failure    fault, and the whole text as error
     progress   goodput and step times
+    annotation rank, message, severity, fields
 
 Readers pass over the kinds and keys that they don't know.
 """
 
 from __future__ import annotations
 
-import contextlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -29,7 +29,13 @@ from sunglint.train._storage import JOURNAL
 
 Record = dict[str, Any]
 
-_ENDS = frozenset(state.name for state in State if state.is_terminal)
+ENDS = frozenset(state.name for state in State if state.is_terminal)
+_NEEDED: dict[str, dict[str, Any]] = {
+    "state": {"state": str},
+    "attempt": {"workers": list},
+    "report": {"metrics": dict},
+    "failure": {"error": str},
+}
 
 
 @dataclass(frozen=True)
@@ -74,8 +80,7 @@ class Story:
         """As the journal has it."""
         story = cls()
         for record in records(folder):
-            with contextlib.suppress(KeyError, TypeError, ValueError):
-                story.add(record)
+            story.add(record)
         return story
 
     @classmethod
@@ -93,7 +98,7 @@ class Story:
 
     def missing_end(self) -> Record | None:
         """The last record of a run whose process was killed, which it could not write itself."""
-        if not self.timeline or self.timeline[-1].state in _ENDS:
+        if not self.timeline or self.timeline[-1].state in ENDS:
             return None
         return {
             "kind": "state",
@@ -105,31 +110,26 @@ class Story:
         }
 
     def add(self, record: Record) -> None:
-        at, number = float(record["at"]), int(record["attempt"])
+        at, number = record["at"], record["attempt"]
         if not self.attempts or self.attempts[-1].number < number:
             self.attempts.append(Attempt(number, at, at))
-        attempt = next((a for a in reversed(self.attempts) if a.number <= number), None)
-        if attempt is None:
-            return
+        attempt = self.attempts[-1]
         attempt.last_at = max(attempt.last_at, at)
         match record["kind"]:
             case "state":
-                entry = TimelineEntry(at, record["state"], number, record["reason"], _fault(record))
-                self.timeline.append(entry)
-                self._note_outcome(entry)
+                state, reason = record["state"], record.get("reason")
+                self.timeline.append(TimelineEntry(at, state, number, reason, _fault(record)))
+                if state in ENDS or state in ("RESTARTING", "RESCHEDULING", "RESIZING"):
+                    attempt.outcome = self.timeline[-1]
             case "attempt":
                 attempt.workers = len(record["workers"])
             case "report":
-                self.last_metrics = dict(record["metrics"])
+                self.last_metrics = record["metrics"]
                 attempt.reports += 1
             case "failure":
-                attempt.errors.append(str(record["error"]))
+                attempt.errors.append(record["error"])
             case "progress":
-                self.goodput = float(record["goodput"])
-
-    def _note_outcome(self, entry: TimelineEntry) -> None:
-        if entry.state in _ENDS or entry.state in ("RESTARTING", "RESCHEDULING", "RESIZING"):
-            self.attempts[-1].outcome = entry
+                self.goodput = record.get("goodput")
 
 
 def _fault(record: Record) -> Fault | None:
@@ -146,5 +146,12 @@ def records(folder: Location) -> Iterator[Record]:
                 record = json.loads(line)
             except ValueError:
                 continue  # A kill or a full disk cut this line short.
-            if isinstance(record, dict) and "kind" in record:
+            if _is_sound(record):
                 yield record
+
+
+def _is_sound(record: Any) -> bool:
+    if not isinstance(record, dict) or not isinstance(record.get("kind"), str):
+        return False
+    needed = {"at": int | float, "attempt": int, **_NEEDED.get(record["kind"], {})}
+    return all(isinstance(record.get(name), kind) for name, kind in needed.items())
