@@ -118,6 +118,13 @@ def fit(folder, steps=None):
     ).fit()
 
 
+def main(engine, address, folder):
+    sunglint.init(engine=engine, address=address)
+    disturbed = fit(Path(folder)).return_value
+    undisturbed = fit(Path(folder, "undisturbed"), steps=disturbed[0]).return_value
+    torch.save((disturbed, undisturbed), Path(folder, "returned.pt"))
+
+
 class Campaign:
     def __init__(self, folder, command, eventually):
         self.attempts = []
@@ -213,9 +220,9 @@ def test_kills_at_random_moments_end_on_the_weights_of_an_undisturbed_run(
         campaign.driver.kill()
         campaign.driver.wait()
 
-    steps, weights = torch.load(tmp_path / "returned.pt")
+    (steps, weights), undisturbed = torch.load(tmp_path / "returned.pt")
     print(f"{KILLS} kills in {steps} steps. Those of workers came in: {dict(campaign.hits)}.")
-    assert fit(tmp_path / "undisturbed", steps).return_value == (steps, weights)
+    assert (steps, weights) == undisturbed
 
     safe = 0
     for files in campaign.attempts:
@@ -234,5 +241,4 @@ def test_kills_at_random_moments_end_on_the_weights_of_an_undisturbed_run(
 
 
 if __name__ == "__main__":
-    sunglint.init(engine=sys.argv[1], address=sys.argv[2])
-    torch.save(fit(Path(sys.argv[3])).return_value, Path(sys.argv[3], "returned.pt"))
+    main(*sys.argv[1:])
