@@ -188,6 +188,7 @@ def test_an_endpoint_follows_a_run_through_a_death(start, engine, fit, eventuall
     def watch():
         try:
             assert hold.reached.wait(100)
+            eventually(lambda: scraper.by("ray_train_steps_total", RANK) == {"0": 3, "1": 3})
             running = {each.name: each is State.RUNNING for each in State}
             eventually(lambda: scraper.by(STATE, STATE) == running)
             for name, tags in RAYS_TOTALS.items():
@@ -228,7 +229,6 @@ def test_an_endpoint_follows_a_run_through_a_death(start, engine, fit, eventuall
         lambda: not any(s.value for s in scraper.samples() if s.name in (STATE, *RAYS_TOTALS))
     )
     assert scraper.by("ray_train_restarts_total", "ray_train_restart_cause") == {"system": 1}
-    assert scraper.by("ray_train_steps_total", RANK) == {"0": 3, "1": 3}
     step_s = scraper.by("ray_train_step_seconds_total", RANK)
     assert step_s["1"] >= 0.15
     state_s = scraper.by("ray_train_controller_state_seconds_total", STATE)
@@ -242,3 +242,30 @@ def test_an_endpoint_follows_a_run_through_a_death(start, engine, fit, eventuall
     last = summaries[-1]
     assert 0.15 <= last["productive_s"] < last["elapsed_s"] - last["lost_s"] < last["elapsed_s"]
     eventually(lambda: scraper.by("ray_train_goodput_ratio") == {"": last["goodput"]})
+
+
+@pytest.mark.parametrize(
+    ("error", "raised", "ending"),
+    [
+        (ValueError, train.WorkerGroupError, "ERRORED"),
+        (KeyboardInterrupt, KeyboardInterrupt, "ABORTED"),
+    ],
+)
+def test_rays_gauges_are_zeroed_after_a_bad_end_in_a_process_that_lives_on(
+    start, fit, eventually, error, raised, ending
+):
+    start(metrics_export_port=0)
+    scraper = Scraper()
+
+    def loop():
+        train.report({})
+        eventually(lambda: any(scraper.by("ray_train_report_total_blocked_time_s").values()))
+        raise error
+
+    with pytest.raises(raised):
+        fit(loop, scaling={"num_workers": 0})
+    eventually(lambda: ending in scraper.by("ray_train_controller_transitions_total", STATE))
+    eventually(lambda: scraper.by("ray_train_goodput_ratio") == {"": 0})
+    eventually(
+        lambda: {s.value for s in scraper.samples() if s.name in (STATE, *RAYS_TOTALS)} == {0}
+    )
