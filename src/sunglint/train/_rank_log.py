@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import logging
 import os
 import subprocess
@@ -28,6 +29,7 @@ logger = logging.getLogger("sunglint.train")
 
 _LAST_LINES_S = 0.25
 """`tee` ends at once, unless a child of the rank still holds its pipe."""
+_DRAIN_S = 2.0
 
 
 class LogName(NamedTuple):
@@ -52,10 +54,12 @@ class RankLog:
         self._sender: threading.Thread | None = None
         try:
             os.makedirs(os.path.dirname(self._path), exist_ok=True)
-            open(self._path, "ab").close()
             _flush()
-            for descriptor in (1, 2):
-                self._tee(descriptor)
+            with open(self._path, "ab") as held:
+                if not file.is_local:  # Each `tee` keeps this lock until it has written all.
+                    fcntl.flock(held, fcntl.LOCK_EX)
+                for descriptor in (1, 2):
+                    self._tee(descriptor, held.fileno())
         except OSError as error:
             logger.warning("Rank %d's output is not kept in %s: %s", name.rank, file, error)
         if self._tees and not file.is_local:
@@ -81,12 +85,13 @@ class RankLog:
         if self._sender is not None:
             self._sender.join()
 
-    def _tee(self, descriptor: int) -> None:
+    def _tee(self, descriptor: int, held: int) -> None:
         tee = subprocess.Popen(
             ["tee", "-a", self._path],
             stdin=subprocess.PIPE,
             stdout=descriptor,
             stderr=subprocess.DEVNULL,
+            pass_fds=[held],
             # It must outlast a kill of the rank's process group, and go on ignoring SIGPIPE.
             start_new_session=True,
             restore_signals=False,
@@ -114,6 +119,9 @@ def _salvage(name: LogName) -> None:
     file = log_file(name.storage.folder, name.attempt, name.rank)
     with contextlib.suppress(FileNotFoundError), open(name.spool(), "rb", 0) as spool:
         os.remove(name.spool())
+        waiter = threading.Thread(target=fcntl.flock, args=(spool, fcntl.LOCK_SH), daemon=True)
+        waiter.start()
+        waiter.join(_DRAIN_S)
         if os.fstat(spool.fileno()).st_size:
             sizes = file.parent.tree()
             spool.seek(sum(sizes[part.name] or 0 for part in parts(file)))

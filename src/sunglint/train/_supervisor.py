@@ -78,6 +78,8 @@ class Supervisor:
                 return news
             self._meetings.settle()
             self._watchdog.look(self._loops.values(), is_idle=not ready)
+        if self._preempted:  # Their share of the work was not done.
+            raise self._first_preemption()
         return Finished(_loaded(self._returned))
 
     def _take(self, ref: ObjectRef[Any]) -> None:
@@ -97,7 +99,7 @@ class Supervisor:
             elif value is not None:
                 self._meetings.receive(rank, value)
         if self._meetings.barrier.can_never_meet():
-            raise self._failure(*next(iter(self._preempted.items())))
+            raise self._first_preemption()
         self._watchdog.progress()
 
     def _send(self, rank: int, line: Line, reply: Reply | None) -> None:
@@ -123,6 +125,9 @@ class Supervisor:
         self._exchanges = {ref: each for ref, each in self._exchanges.items() if each != rank}
         self._on_return(rank)
         self._meetings.drop(rank)
+
+    def _first_preemption(self) -> Exception:
+        return self._failure(*next(iter(self._preempted.items())))
 
     def _failure(self, rank: int, error: Exception) -> Exception:
         failure = self._group.failure(rank, error)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import signal
 import threading
 import traceback
 from collections.abc import Callable, Sequence
@@ -68,6 +69,9 @@ class TrainWorker:
 
     def join(self, context: TrainContext, node_gpus: list[str], setup: WorkerSetup) -> None:
         if not self._in_driver:
+            # An engine's own handler would make SIGTERM look like sys.exit() in the loop.
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
             _log_to_stderr(setup.log_level)
             self._log = RankLog(setup.log_name(context.get_world_rank()))
             _stacks.answer_from_outside()
@@ -80,11 +84,15 @@ class TrainWorker:
     def execute(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    def train(self, loop: TrainingLoop) -> bytes | str:
+    def train(
+        self, loop: TrainingLoop, listen: Callable[[TrainWorker], None] | None = None
+    ) -> bytes | str:
         """Return the loop's value pickled, or why it cannot be, which must not fail the run."""
         rank = self._rank
         assert rank is not None
         self._loop_thread, last_words = threading.get_ident(), ""
+        if listen is not None:
+            listen(self)
         try:
             with loop.context():
                 value = _run_to_its_end(rank, loop)
