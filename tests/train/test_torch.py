@@ -3,12 +3,14 @@
 import collections
 import logging
 import os
+import random
 import signal
 import tempfile
 import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -17,7 +19,14 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import sunglint
 from sunglint import train
-from sunglint.train.torch import TorchTrainer, get_device, prepare_data_loader, prepare_model
+from sunglint.train.torch import (
+    TorchTrainer,
+    enable_reproducibility,
+    get_device,
+    get_devices,
+    prepare_data_loader,
+    prepare_model,
+)
 from sunglint.train.torch._prepare import DeviceLoader, _draws_each_row_once
 
 STEPS = 6
@@ -139,8 +148,8 @@ def test_reporting_from_one_rank_while_another_trains_on_is_an_error(shared_sess
 def test_a_slow_rank_that_has_received_more_than_others_sent_is_no_deadlock(
     shared_session, fit, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr("sunglint.train._supervisor._FIRST_LOOK_S", 0.05)
-    monkeypatch.setattr("sunglint.train._supervisor.FIRST_WARNING_S", 0)
+    monkeypatch.setattr("sunglint.train._watchdog._FIRST_LOOK_S", 0.05)
+    monkeypatch.setattr("sunglint.train._watchdog._FIRST_WARNING_S", 0)
     noticed = tmp_path / "noticed"
 
     def dawdle():
@@ -175,6 +184,59 @@ def test_a_return_value_that_cannot_travel_does_not_fail_the_run(shared_session,
         assert (result.return_value, result.timeline[-1].state) == (None, "FINISHED")
         assert "Result.return_value is None" in caplog.messages[-1]
         assert cause in caplog.messages[-1]
+
+
+def draw_from_every_generator():
+    enable_reproducibility(7)
+    loader = prepare_data_loader(DataLoader(range(2), collate_fn=noise, num_workers=1))
+    draws = [random.random(), np.random.rand(), torch.rand(1).item(), *loader]
+    assert torch.are_deterministic_algorithms_enabled()
+    train.report({"draws": draws})
+
+
+def noise(batch):
+    return random.random() + np.random.rand() + torch.rand(1).item()
+
+
+@embedded_only
+def test_a_seed_fixes_every_generator_and_those_of_a_loaders_processes(shared_session, fit):
+    gatherer = Gatherer()
+    fit(draw_from_every_generator, trainer=TorchTrainer, run={"callbacks": [gatherer]})
+    zero, one = gatherer.metrics
+    first = torch.rand(1, generator=torch.Generator().manual_seed(7)).item()
+    assert zero["draws"][:3] == [random.Random(7).random(), np.random.RandomState(7).rand(), first]
+    assert zero == one
+
+
+@embedded_only
+def test_a_worker_with_two_gpus_is_told_of_both(shared_session, fit):
+    scaling = {"num_workers": 1, "use_gpu": True, "resources_per_worker": {"GPU": 2}}
+    result = fit(lambda: (get_device(), get_devices()), scaling=scaling)
+    first, second = torch.device("cuda:0"), torch.device("cuda:1")
+    assert result.return_value == (first, [first, second])
+
+
+@embedded_only
+def test_torch_trains_in_the_driver_and_leaves_it_as_it_was(shared_session, fit):
+    def loop():
+        enable_reproducibility()
+        network, optimizer = make_model()
+        model = prepare_model(network)
+        batches = [torch.cat([batch_for(step, 0), batch_for(step, 1)]) for step in range(STEPS)]
+        for x in prepare_data_loader(DataLoader(batches, batch_size=None)):
+            loss = take_step(model, optimizer, x).detach()
+            distributed.all_reduce(loss)
+            train.report({"loss": loss})
+        return network.weight.detach(), os.environ["WORLD_SIZE"], get_devices()
+
+    before = dict(os.environ)
+    for _ in range(2):
+        weights, *rest = fit(loop, trainer=TorchTrainer, scaling={"num_workers": 0}).return_value
+        torch.testing.assert_close(weights, weights_from_one_process())
+        assert rest == ["1", [torch.device("cpu")]]
+        assert dict(os.environ) == before
+        assert not distributed.is_initialized()
+        assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_a_sampler_that_draws_its_own_number_of_rows_is_known_to_be_lost():

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import time
 from typing import Any
 
@@ -122,7 +123,9 @@ class Watch:
             self._due = self._grow_from = time.monotonic() + max(self._policy.interval_s, 1.0)
         elif shape := self._policy.one_more(nodes, self._placed):
             with contextlib.suppress(PlacementGroupUnschedulableError):
-                self._one_more = Reservation(shape)
+                # The engine's notice of a pending group shows this name.
+                name = f"one-more-training-worker-{os.urandom(4).hex()}"
+                self._one_more = Reservation(shape, name)
         return None
 
     def _preemption_behind(self, error: WorkerGroupError) -> PreemptionInfo | None:

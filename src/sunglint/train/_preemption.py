@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from sunglint.core.engine import NodeInfo
-from sunglint.train._errors import TrainingFailedError, name_ranks
+from sunglint.train._errors import NODE_LOSS, TrainingFailedError, name_ranks
 from sunglint.train._faults import Fault, FaultKind
 
 UNKNOWN_NOTICE_S = 120.0
@@ -54,7 +54,7 @@ class PreemptionError(TrainingFailedError):
         super().__init__(f"{_name_nodes(preemption_info)} {fate}.")
         self.preemption_info = preemption_info
         self.drain_timed_out = drain_timed_out
-        cause = "preemption" if announced else "node loss"
+        cause = "preemption" if announced else NODE_LOSS
         self.fault = Fault(FaultKind.SYSTEM, cause, tuple(preemption_info.preempted_ranks))
 
 
@@ -90,5 +90,5 @@ def last_moment(info: PreemptionInfo, noticed_at: float, grace_s: float) -> floa
 
 def _name_nodes(info: PreemptionInfo) -> str:
     ids = info.preempted_node_ids
-    nodes = f"node{'s' if len(ids) > 1 else ''} {', '.join(node_id[:8] for node_id in ids)}"
+    nodes = f"node{'s' if len(ids) > 1 else ''} {', '.join(ids)}"
     return f"The {nodes}, with {name_ranks(info.preempted_ranks)},"

@@ -11,23 +11,27 @@ from sunglint.core.cluster import available_resources, cluster_resources
 from sunglint.core.placement_group import placement_group, remove_placement_group
 from sunglint.core.refs import ObjectRef
 from sunglint.core.resources import describe_resources
-from sunglint.exceptions import PlacementGroupUnschedulableError
+from sunglint.exceptions import NodeDiedError, PlacementGroupUnschedulableError
+from sunglint.train._errors import NODE_LOSS
+from sunglint.train._faults import FaultKind, blame
 from sunglint.train._scaling import GroupShape
 
 logger = logging.getLogger("sunglint.train")
 
 FIRST_WARNING_S = 5.0
+_SLOW_START_S = 30.0
 
 
 class Reservation:
     """Asks at once. Raises PlacementGroupUnschedulableError if the workers can never fit."""
 
-    def __init__(self, shape: GroupShape) -> None:
+    def __init__(self, shape: GroupShape, name: str = "") -> None:
         self._shape = shape
         try:
             self.placement = placement_group(
                 [shape.resources] * len(shape.selectors),
                 shape.strategy,
+                name,
                 bundle_label_selector=shape.selectors,
             )
         except PlacementGroupUnschedulableError as error:
@@ -49,6 +53,28 @@ class Reservation:
     def wait(self) -> None:
         """Return once the request is granted, however long that takes."""
         objects.get(wait_aloud([self.ready], self._why_waiting, FIRST_WARNING_S))
+
+    def await_actors(self, first_calls: list[ObjectRef[Any]]) -> None:
+        """Return when each actor is up or has failed. Raise if a node goes first.
+
+        The engine would wait for a node in its place, where a smaller group might start now.
+        """
+        engine, pending = session.engine(), list(first_calls)
+        while pending and engine.capabilities.can_grow:
+            changed = engine.nodes_changed()
+            usable = {n.node_id for n in engine.nodes() if n.alive and n.drain_deadline is None}
+            if not (reserved := self.nodes()) or not usable.issuperset(reserved):
+                error = NodeDiedError("A node was lost or preempted while the workers started.")
+                raise blame(error, FaultKind.SYSTEM, NODE_LOSS)
+            while pending:
+                ready = wait_aloud(
+                    [changed, *pending],
+                    lambda: f"{len(pending)} workers are still starting",
+                    _SLOW_START_S,
+                )
+                if ready == changed:
+                    break
+                pending.remove(ready)
 
     def release(self) -> None:
         if not self._released:

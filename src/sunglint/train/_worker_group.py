@@ -13,7 +13,7 @@ from sunglint.core.actor_handle import ActorHandle, kill
 from sunglint.core.refs import ObjectRef
 from sunglint.core.strategies import PlacementGroupSchedulingStrategy
 from sunglint.train._context import TrainContext
-from sunglint.train._errors import is_death, name_ranks, worker_group_error
+from sunglint.train._errors import NODE_LOSS, is_death, name_ranks, worker_group_error
 from sunglint.train._faults import FaultKind, blame
 from sunglint.train._intercom import Intercom
 from sunglint.train._reservation import Reservation, wait_aloud
@@ -142,7 +142,11 @@ class WorkerGroup:
                 else {"label_selector": selector}
             )
             self.workers.append(self.intercom.start_worker(**held, **where, **options))
-        self.locations = self.gather([worker.locate.remote() for worker in self.workers])
+        calls = [worker.locate.remote() for worker in self.workers]
+        self._abandoned += calls
+        if self._reservation is not None:
+            self._reservation.await_actors(calls)
+        self.locations = self.gather(calls)
         if all(selector == self.shape.selectors[0] for selector in self.shape.selectors):
             self._give_each_node_consecutive_ranks()
 
@@ -207,7 +211,7 @@ class WorkerGroup:
             for worker in workers:
                 kill(worker)
             # No old rank may still be writing when its successor starts.
-            calls = [*self.loops, *self._abandoned, *self.unanswered] if workers else []
+            calls = list({*self.loops, *self._abandoned, *self.unanswered}) if workers else []
             self.wait(calls, len(calls), _DEATH_S)
             self._errors_of(calls)  # They follow from the first. Unread, they would be printed.
 
@@ -238,7 +242,7 @@ class WorkerGroup:
             lost = {node.node_id for node in session.engine().nodes() if not node.alive}
             for rank, death in deaths.items():
                 if self.locations[rank].node_id in lost:
-                    blame(death, FaultKind.SYSTEM, "node loss")
+                    blame(death, FaultKind.SYSTEM, NODE_LOSS)
 
     def _give_each_node_consecutive_ranks(self) -> None:
         nodes = list(dict.fromkeys(location.node_id for location in self.locations))

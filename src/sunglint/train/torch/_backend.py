@@ -24,7 +24,7 @@ from sunglint.core.resources import check_amount
 from sunglint.train._config import check_type
 from sunglint.train._context import get_context
 from sunglint.train._driver_group import DriverGroup
-from sunglint.train._worker import CollectiveProbe, watch_collectives
+from sunglint.train._stacks import CollectiveProbe, watch_collectives
 from sunglint.train.backend import Backend, BackendConfig
 from sunglint.train.torch._prepare import forget_seed, get_device
 
