@@ -5,9 +5,13 @@ test that wants the same, and `start` closes whatever is open. The Ray processes
 outlive that connection, because they take ten seconds to start.
 """
 
+import itertools
 import os
+import shutil
+import socket
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
@@ -34,6 +38,8 @@ def pytest_configure(config):
     # The caller's shell must not send the suite to a real cluster.
     for name in ("RAY_ADDRESS", "SUNGLINT_ENGINE"):
         os.environ.pop(name, None)
+    # Set before any S3 client exists, here or in a worker: none may look for a cloud's metadata.
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 def pytest_collection_modifyitems(config, items):
@@ -225,3 +231,70 @@ def eventually():
         return value
 
     return eventually
+
+
+class S3:
+    """A client's view of the S3 server: `filesystem` is pyarrow's, and `bucket` exists."""
+
+    access_key, secret_key = "test-access-key", "test-secret-key"
+    region, bucket = "us-east-1", "test-bucket"
+
+    def __init__(self, endpoint):
+        from pyarrow.fs import S3FileSystem
+
+        self.endpoint = endpoint
+        self.filesystem = S3FileSystem(
+            access_key=self.access_key,
+            secret_key=self.secret_key,
+            region=self.region,
+            endpoint_override=endpoint,
+            scheme="http",
+            allow_bucket_creation=True,
+        )
+        self._numbers = itertools.count()
+
+    def new_path(self):
+        """A path on `filesystem` that no other test uses."""
+        return f"{self.bucket}/test-{next(self._numbers)}"
+
+    def uri(self, path):
+        """The URI of a path on `filesystem`, with the keys and the server's address in it."""
+        options = f"endpoint_override={self.endpoint}&scheme=http&region={self.region}"
+        return f"s3://{self.access_key}:{self.secret_key}@{path}?{options}"
+
+    def new_uri(self):
+        return self.uri(self.new_path())
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory, pytestconfig):
+    """An S3 for a real MinIO server on loopback, which the whole session shares."""
+    installed_by_ci = pytestconfig.rootpath / ".venv-programs" / "bin"
+    if not (minio := shutil.which("minio") or shutil.which("minio", path=installed_by_ci)):
+        reason = "needs the program minio (conda-forge's minio-server; .ci/run installs it)"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    home = tmp_path_factory.mktemp("minio")
+    with socket.create_server(("127.0.0.1", 0)) as vacant:
+        endpoint = f"127.0.0.1:{vacant.getsockname()[1]}"
+    settings = {
+        "HOME": str(home),
+        "MINIO_ROOT_USER": S3.access_key,
+        "MINIO_ROOT_PASSWORD": S3.secret_key,
+        "MINIO_UPDATE": "off",
+        "MINIO_CALLHOME_ENABLE": "off",
+        "MINIO_BROWSER": "off",
+    }
+    command = [minio, "server", "--address", endpoint, home / "data"]
+    with subprocess.Popen(
+        command, env=settings, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as server:
+        try:
+            said = list(itertools.takewhile(lambda line: "API:" not in line, server.stdout))
+            assert server.poll() is None, "".join(["minio did not start:\n", *said])
+            # It would stall once the pipe was full.
+            threading.Thread(target=server.stdout.read, daemon=True).start()
+            client = S3(endpoint)
+            client.filesystem.create_dir(client.bucket)
+            yield client
+        finally:
+            server.kill()

@@ -81,7 +81,7 @@ def show(
 
 
 def _show_story(run: Row) -> None:
-    counts = {"attempts": len(run["attempts"]), "checkpoints": len(run["checkpoints"])}
+    counts = {"attempts": len(run["attempts"]) or None, "checkpoints": len(run["checkpoints"])}
     goodput = None if run["goodput"] is None else f"{run['goodput']:.0%}"
     show_rows([{**run, **counts, "goodput": goodput}], [*_RUN, "goodput"], Format.table)
     print(f"\nFolder: {printable(run['path'])}")
@@ -151,7 +151,7 @@ def _show_log(folder: Location, rank: int, attempt: int | None) -> None:
 
     if not (logs := train_runs.logs(folder, rank, attempt)):
         which = "" if attempt is None else f" in attempt {attempt}"
-        note(f"{folder} has no log of rank {rank}{which}. A rank that prints nothing has none.")
+        note(f"{folder} has no log of rank {rank}{which}.")
     for number, parts in logs.items():
         if attempt is None:
             note(f"Attempt {number}:")

@@ -13,7 +13,7 @@ from sunglint.cli.errors import CommandError
 from sunglint.cli.output import Row, note, printable
 from sunglint.history import folders
 from sunglint.history.reader import History, HistoryError
-from sunglint.train._catalog import find_index, require_index, whole_checkpoints
+from sunglint.train._catalog import find_index, observe_checkpoints, require_index
 from sunglint.train._growing_file import parts
 from sunglint.train._location import Location
 from sunglint.train._storage import LOGS, log_file
@@ -61,7 +61,7 @@ def find_run(run: str) -> Location:
 
 def describe(folder: Location) -> Row:
     story = Story.observe(folder)
-    stored = whole_checkpoints(folder, require_index(folder))
+    stored = observe_checkpoints(folder)
     latest = max((entry for entry, _ in stored), key=lambda entry: entry.number, default=None)
     metrics = story.last_metrics if story.report_count or latest is None else latest.metrics
     return {
@@ -102,7 +102,7 @@ def logs(folder: Location, rank: int, attempt: int | None) -> dict[int, list[Loc
 
 def _recorded_runs() -> dict[str, str]:
     """The name of each run that a session's history knows, by its path; the last first."""
-    begun = []
+    begun: list[tuple[float, str]] = []
     for session in folders.session_folders():
         with contextlib.suppress(HistoryError), History(session.path) as history:
             begun += history.execute(

@@ -17,6 +17,8 @@ logger = logging.getLogger("sunglint.train")
 
 Tree = Mapping[str, int | None]
 
+_MOST_LOOKS = 20
+
 
 class StoredCheckpoint(NamedTuple):
     entry: Entry
@@ -47,31 +49,50 @@ def measure(tree: Tree) -> tuple[int, int]:
 
 def whole_checkpoints(folder: Location, index: Index) -> list[StoredCheckpoint]:
     """Worst first. One that is missing or incomplete is left out, with a warning."""
-    # One listing of a store, in place of one for each checkpoint.
-    trees = {} if folder.is_local else _by_first_name(folder.tree())
-    found = []
-    for entry in worst_first(index, index.ranking):
-        name = entry.staged if entry.staged and (folder / entry.staged).is_folder() else entry.name
-        if is_whole(folder / name, entry, trees.get(name)):
-            found.append(StoredCheckpoint(entry, Checkpoint._at(folder / name)))
+    found, flaws = _inspect(folder, index)
+    for each in flaws:
+        logger.warning(each)
     return found
 
 
-def is_whole(place: Location, entry: Entry, tree: Tree | None = None) -> bool:
-    """Warns if it is not."""
+def observe_checkpoints(folder: Location) -> list[StoredCheckpoint]:
+    """The same, for a reader. If a live run prunes between the two looks, it looks again."""
+    index = require_index(folder)
+    for _ in range(_MOST_LOOKS):
+        found, flaws = _inspect(folder, index)
+        if not flaws:
+            return found
+        earlier, index = index, require_index(folder)
+        if [entry.number for entry in earlier] == [entry.number for entry in index]:
+            break
+    return whole_checkpoints(folder, index)
+
+
+def flaw_of(place: Location, entry: Entry, tree: Tree | None = None) -> str | None:
+    """Why a checkpoint must be skipped, if it must."""
     tree = tree or place.tree()
     files, size = measure(tree)
     if not tree and not place.is_folder():
-        logger.warning("The checkpoint %s is missing, and is skipped.", place)
-    elif files < entry.files or size < entry.size:
-        logger.warning(
-            "The checkpoint %s is incomplete, and is skipped. It was stored with %d bytes in "
-            "%d files, and has %d in %d.",
-            *(place, entry.size, entry.files, size, files),
+        return f"The checkpoint {place} is missing, and is skipped."
+    if files < entry.files or size < entry.size:
+        return (
+            f"The checkpoint {place} is incomplete, and is skipped. It was stored with "
+            f"{entry.size} bytes in {entry.files} files, and has {size} in {files}."
         )
-    else:
-        return True
-    return False
+    return None
+
+
+def _inspect(folder: Location, index: Index) -> tuple[list[StoredCheckpoint], list[str]]:
+    # One listing of a store, in place of one for each checkpoint.
+    trees = {} if folder.is_local else _by_first_name(folder.tree())
+    found, flaws = [], []
+    for entry in index.rays_order or worst_first(index, index.ranking):
+        name = entry.staged if entry.staged and (folder / entry.staged).is_folder() else entry.name
+        if flaw := flaw_of(folder / name, entry, trees.get(name)):
+            flaws.append(flaw)
+        else:
+            found.append(StoredCheckpoint(entry, Checkpoint._at(folder / name)))
+    return found, flaws
 
 
 def _by_first_name(tree: Tree) -> dict[str, dict[str, int | None]]:

@@ -62,10 +62,11 @@ class _Stored(msgspec.Struct):
     pages: list[str] = []
     ranking: Ranking | None = None
     discard: list[str] = []
+    writing: list[str] = []
 
     def __post_init__(self) -> None:
         # These get deleted, so none may lead out of the run's folder.
-        for name in (*self.pages, *self.discard):
+        for name in (*self.pages, *self.discard, *self.writing):
             if not _OWN_NAME.fullmatch(name):
                 check_checkpoint_name(name, "A name in the index")
 
@@ -77,7 +78,11 @@ class Index:
     """Oldest first, like `recent`, which follows them."""
     ranking: Ranking | None = None
     discard: frozenset[str] = frozenset()
-    """Folders that the run wrote and the index does not list. The next writer deletes them."""
+    """The folders of pruned checkpoints, which may not have been deleted yet."""
+    writing: frozenset[str] = frozenset()
+    """Folders on a store that uploads are filling. The next writer deletes both kinds."""
+    rays_order: tuple[Entry, ...] = ()
+    """Worst first. Ray stores this in place of a ranking."""
 
     def __iter__(self) -> Iterator[Entry]:
         for page in (*self.pages.values(), self.recent):
@@ -85,7 +90,7 @@ class Index:
 
     @property
     def latest(self) -> Entry | None:
-        last = self.recent or next(reversed(self.pages.values()), None)
+        last = self.recent or next(reversed(self.pages.values()), [])
         return last[-1] if last else None
 
     def without(self, numbers: Collection[int]) -> Index:
@@ -124,6 +129,7 @@ def write_index(folder: Location, index: Index, previous: Index) -> None:
         "pages": list(index.pages),
         "checkpoints": index.recent,
         "discard": sorted(index.discard),
+        "writing": sorted(index.writing),
     }
     (folder / INDEX).write(_encode(stored))
 
@@ -148,7 +154,8 @@ def read_index(folder: Location) -> Index:
             if text == (text := file.read()):  # Otherwise a live run has just replaced the page.
                 raise ValueError(f"{file} is damaged: a page of it is missing. {error}") from None
         else:
-            return Index(stored.checkpoints, pages, stored.ranking, frozenset(stored.discard))
+            discard, writing = frozenset(stored.discard), frozenset(stored.writing)
+            return Index(stored.checkpoints, pages, stored.ranking, discard, writing)
 
 
 class _Versioned(msgspec.Struct):

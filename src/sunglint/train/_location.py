@@ -139,8 +139,13 @@ class Location:
 
     def write(self, data: bytes) -> None:
         """Replace this file. Whenever that is cut short, it holds the old bytes or the new."""
-        with self._naming_errors(), self._replacing() as file:
-            file.write(data)
+        if not self.on_object_store:
+            self._write(data)
+            return
+        # A store's stream cannot be abandoned: Ctrl-C just after its opening would store an empty
+        # file. No interrupt reaches another thread, and leaving the block waits for it.
+        with ThreadPoolExecutor(1, "sunglint-transfer") as pool:
+            pool.submit(self._write, data).result()
 
     def make_folder(self) -> None:
         """Make it possible to write files in this folder."""
@@ -182,7 +187,13 @@ class Location:
         with ThreadPoolExecutor(_TRANSFERS, "sunglint-transfer") as pool:
             list(pool.map(lambda name: (self / name)._copy_file(target / name), files))
 
+    def _write(self, data: bytes) -> None:
+        with self._naming_errors(), self._replacing() as file:
+            file.write(data)
+
     def _copy_file(self, target: Location) -> None:
+        if self.is_local and not self.is_file():
+            raise OSError(f"Cannot copy {self}: it is a broken link, a pipe or a device.")
         with self._opened() as original, target._naming_errors(), target._replacing() as copy:
             shutil.copyfileobj(original, copy, 8 << 20)
 
@@ -203,9 +214,14 @@ class Location:
                 yield file
         else:
             partial = self.parent / _files.partial_name()
-            with self.remote.open_output_stream(partial.path, compression=None) as file:
-                yield file
-            self.remote.move(partial.path, self.path)
+            try:
+                with self.remote.open_output_stream(partial.path, compression=None) as file:
+                    yield file
+                self.remote.move(partial.path, self.path)
+            except BaseException:
+                with contextlib.suppress(Exception):
+                    self.remote.delete_file(partial.path)
+                raise
 
     @contextlib.contextmanager
     def _naming_errors(self) -> Iterator[None]:

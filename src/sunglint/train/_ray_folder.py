@@ -48,9 +48,10 @@ def read_rays_index(folder: Location) -> Index:
         | dict.fromkeys(snapshot.timed_out_validation_checkpoint_dir_names, "VALIDATION_TIMEOUT")
         | dict.fromkeys(snapshot.failed_validation_checkpoint_dir_names, "VALIDATION_FAILED")
     )
-    return Index(
-        [
-            Entry(number, name, metrics[name], status=statuses.get(name, "COMMITTED"))
-            for number, name in enumerate(metrics, 1)
-        ]
-    )
+    entries = [
+        Entry(number, name, metrics[name], status=statuses.get(name, "COMMITTED"))
+        for number, name in enumerate(metrics, 1)
+    ]
+    rank = {each.checkpoint_dir_name: i for i, each in enumerate(snapshot.checkpoint_results)}
+    ranked = sorted(entries, key=lambda entry: rank.get(entry.name, -1))
+    return Index(entries, rays_order=tuple(ranked))

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from sunglint.train._catalog import StoredCheckpoint, require_index, whole_checkpoints
+from sunglint.train._catalog import StoredCheckpoint, observe_checkpoints
 from sunglint.train._checkpoint import Checkpoint
 from sunglint.train._location import Location
 from sunglint.train._metrics import Metrics, flatten, merit, score
@@ -66,8 +66,7 @@ class Result:
         `path` is a local path, a URI, or a path on `storage_filesystem`.
         """
         folder = Location.parse(path, storage_filesystem)
-        stored = whole_checkpoints(folder, require_index(folder))
-        return make_result(folder, stored, Story.observe(folder))
+        return make_result(folder, observe_checkpoints(folder), Story.observe(folder))
 
     @property
     def filesystem(self) -> Any:

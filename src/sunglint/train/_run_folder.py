@@ -27,7 +27,7 @@ from sunglint.train import _files
 from sunglint.train._catalog import (
     StoredCheckpoint,
     find_index,
-    is_whole,
+    flaw_of,
     measure,
     whole_checkpoints,
 )
@@ -64,10 +64,11 @@ class RunFolder:
         self._numbers: dict[str, int] = {}
         self._reported: dict[int, Metrics] = {}
         """Metrics as this process got them. The index has them as JSON holds them."""
-        self._open: dict[Upload, int] = {}
-        """Uploads that are yet to be committed, and how many of each."""
-        self._unfinished: set[str] = set()
-        """Folders of ours that hold no checkpoint: being written, or yet to be deleted."""
+        self._open: list[Upload] = []
+        """Uploads that are yet to be committed, oldest first."""
+        self._discard: set[str] = set()
+        self._writing: set[str] = set()
+        """These two are as the next index will have them."""
         self._in_doubt = False
         self._warned_of_score = False
         self.journal_file = GrowingFile(self._folder / JOURNAL)
@@ -106,17 +107,19 @@ class RunFolder:
         # A store cannot rename, so there the files go straight to their name if it is free.
         if not (in_place or self._folder.is_local or self._is_taken(name)):
             upload = Upload(name, name)
-            self._unfinished.add(name)
+            self._writing.add(name)
             self._write(self._index)
-        self._open[upload] = self._open.get(upload, 0) + 1
+        self._open.append(upload)
         return upload
 
     def commit(self, upload: Upload, metrics: Metrics) -> Checkpoint:
         """Make a finished upload the latest checkpoint, and delete those that it displaces."""
         entry = self._entry_for(upload, metrics)
         self._warn_if_unscored(metrics)
-        if (others := self._open.pop(upload, 1) - 1) > 0:
-            self._open[upload] = others
+        if upload in self._open:
+            self._open.remove(upload)
+        elif self._open and self._is_in_place(self._open[0]):
+            del self._open[0]  # The user's code chose another name than the one it was given.
         namesake = self._numbers.get(entry.name)
         index = self._index.without([] if namesake is None else [namesake]).plus(entry)
         pruned = surplus(index, self._ranking, self._keep)
@@ -124,11 +127,11 @@ class RunFolder:
 
         self._in_doubt = True
         doomed = {each.name for each in pruned}
-        self._unfinished |= doomed
+        self._discard |= doomed
         if entry.staged is None:
-            self._unfinished.discard(entry.name)
+            self._forget(entry.name)
         elif namesake is not None:
-            self._unfinished.add(entry.name)
+            self._discard.add(entry.name)
         self._write(index)
         self._settle()
         self._sync()
@@ -145,34 +148,36 @@ class RunFolder:
         """With no worker running: finish a commit that was cut short, and drop open uploads."""
         self._lock.confirm()
         if self._in_doubt:
-            self._index = read_index(self._folder)
-            self._unfinished = set(self._index.discard)
-            self._settle()
+            self._take_over(read_index(self._folder))
         self._open.clear()
         index = self._index
-        while (entry := index.latest) and not is_whole(self._folder / entry.name, entry):
+        while (entry := index.latest) and (flaw := flaw_of(self._folder / entry.name, entry)):
+            logger.warning(flaw)
             index = index.without([entry.number])
         self._start_from(index, (STAGING, PAGE))
 
     def _recover(self) -> None:
         found = find_index(self._folder) or Index()
         if (self._folder / INDEX).is_file():
-            self._index = found
-        self._unfinished = set(found.discard)
-        self._settle()
-        found = self._index if self._index.latest else found
+            self._take_over(found)
+            found = self._index
         whole = {entry.number for entry, _ in whole_checkpoints(self._folder, found)}
         broken = {entry.number for entry in found} - whole
         self._start_from(found.without(broken), (STAGING, PAGE, _files.PARTIAL))
 
+    def _take_over(self, stored: Index) -> None:
+        self._index = stored
+        self._discard, self._writing = set(stored.discard), set(stored.writing)
+        self._settle()
+
     def _start_from(self, index: Index, scratch: tuple[str, ...]) -> None:
         # Deleting comes first, since the disk may be full.
         left = {name for name in self._folder.names() if name.startswith(scratch)}
-        left = (left | self._unfinished).difference(self._index.pages)
+        left = (left | self._writing).difference(self._index.pages)
         for place in (self._folder / name for name in sorted(left)):
             if place.is_folder() and place.tree():
-                logger.warning("%s is not a whole checkpoint. It is skipped, and deleted.", place)
-        self._delete(left)
+                logger.warning("The checkpoint %s was left half-written, and is skipped.", place)
+        self._delete(left | self._discard)
         self._write(index)
         self._sync()
         self._numbers = {entry.name: entry.number for entry in index}
@@ -203,7 +208,7 @@ class RunFolder:
         if (entry := self._index.latest) is None or entry.staged is None:
             return
         staged, target = self._folder / entry.staged, self._folder / entry.name
-        is_ours = entry.name in self._unfinished
+        is_ours = entry.name in self._discard
         if staged.is_folder():
             if is_ours:
                 self._sync()
@@ -214,17 +219,18 @@ class RunFolder:
             else:
                 # Files that the user keeps under this name stay, and the checkpoint joins them.
                 staged.copy_into(target)
-                self._unfinished.discard(entry.name)
+                self._forget(entry.name)
                 self._write(self._index.settled())
                 self._sync()
                 self._delete([entry.staged])
-        self._unfinished.discard(entry.name)
+        self._forget(entry.name)
         self._index = self._index.settled()
 
     def _write(self, index: Index) -> None:
         self._lock.confirm()
         previous = self._index
-        index = replace(index, ranking=self._ranking, discard=frozenset(self._unfinished))
+        discard, writing = frozenset(self._discard), frozenset(self._writing)
+        index = replace(index, ranking=self._ranking, discard=discard, writing=writing)
         write_index(self._folder, index, previous)
         self._index = index
         if stale := previous.pages.keys() - index.pages.keys():
@@ -241,9 +247,16 @@ class RunFolder:
             try:
                 if not any(_overlap(name, other) for other in in_use):
                     (self._folder / name).remove()
-                self._unfinished.discard(name)
+                self._forget(name)
             except OSError as error:
                 logger.warning("Cannot delete %s. %s", self._folder / name, error)
+
+    def _forget(self, name: str) -> None:
+        self._discard.discard(name)
+        self._writing.discard(name)
+
+    def _is_in_place(self, upload: Upload) -> bool:
+        return upload.folder == upload.name and upload.name not in self._writing
 
     def _is_taken(self, name: str) -> bool:
         is_open = any(upload.name == name for upload in self._open)
