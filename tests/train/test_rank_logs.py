@@ -32,7 +32,7 @@ def test_a_log_has_what_python_c_and_children_print_and_the_driver_shows_it_too(
         print(f"python {rank}")
         print(f"stderr {rank}", file=sys.stderr)
         subprocess.run(["echo", f"child {rank}"], check=True)
-        ctypes.CDLL(None).puts(f"buffered {rank}".encode())
+        ctypes.CDLL(None).printf(f"buffered {rank}\n".encode())
         return [child.pid for child in psutil.Process().children()]
 
     copiers = fit(loop).return_value

@@ -11,6 +11,8 @@ import time
 import pytest
 
 from sunglint import train
+from sunglint.train.backend import Backend
+from sunglint.train.callback import WorkerCallback
 from sunglint.train.data_parallel_trainer import DataParallelTrainer
 
 pytestmark = pytest.mark.usefixtures("shared_session")
@@ -138,3 +140,34 @@ def test_a_stall_timeout_restarts_the_group_and_then_ends_the_run(fit, tmp_path)
     timeline = train.Result.from_path(tmp_path / "run").timeline
     [reason] = [entry.reason for entry in timeline if entry.state == "RESTARTING"]
     assert "stall_timeout_s" in reason
+
+
+def test_a_worker_that_is_stuck_in_set_up_still_runs_its_last_hook(tmp_path):
+    class Farewell(WorkerCallback):
+        def before_worker_shutdown(self):
+            (tmp_path / f"farewell-{rank()}").touch()
+
+    def set_up():
+        if rank() == 1:
+            dawdle(tmp_path / "stuck")
+            os.kill(os.getpid(), signal.SIGKILL)
+        (tmp_path / "stuck").touch()
+        threading.Event().wait()
+
+    class Doomed(Backend):
+        def on_start(self, worker_group, backend_config):
+            worker_group.execute(set_up)
+
+    class Config(train.BackendConfig):
+        backend_cls = Doomed
+
+    failure = train.FailureConfig(controller_failure_limit=0)
+    trainer = DataParallelTrainer(
+        lambda: None,
+        backend_config=Config(),
+        scaling_config=train.ScalingConfig(num_workers=2),
+        run_config=train.RunConfig("run", tmp_path, failure_config=failure, callbacks=[Farewell()]),
+    )
+    with pytest.raises(train.TrainingFailedError, match="Rank 1 died"):
+        trainer.fit()
+    assert [path.name for path in tmp_path.glob("farewell-*")] == ["farewell-0"]

@@ -25,56 +25,88 @@ Worker = ActorHandle[TrainWorker]
 
 
 class Intercom:
-    """One for each worker group."""
+    """One for each worker group. This one uses a concurrency group."""
 
     def __init__(self) -> None:
-        self._methods: dict[tuple[int, str], Any] = {}
-        self._relay: ActorHandle[_relay.Relay] | None = None
-        self._loops: dict[int, ObjectRef[Any]] = {}
+        self._methods: dict[tuple[Worker, str], Any] = {}
 
     def start_worker(self, **options: Any) -> Worker:
-        engine, actor_class = session.engine(), _ThreadedWorker
-        if not engine.capabilities.groups_leave_main_thread:
-            actor_class = _PlainWorker
-            if self._relay is None:
-                # Beside the controller, so that it is not lost with a worker's node.
-                here = NodeAffinitySchedulingStrategy(engine.identity().node_id, soft=True)
-                self._relay = _Relay.options(scheduling_strategy=here).remote()
-        worker: Worker = actor_class.options(**options).remote()
+        worker: Worker = _ThreadedWorker.options(**options).remote()
         return worker
 
     def train(self, worker: Worker, loop: ObjectRef[TrainingLoop]) -> ObjectRef[Any]:
         """Begin the loop. Until it ends, the worker answers only `call`."""
-        ref: ObjectRef[Any]
-        if self._relay is None:
-            ref = worker.train.remote(loop)
-        else:
-            listen = functools.partial(_relay.listen, self._relay, id(worker), _THREADS)
-            ref = self._loops[id(worker)] = worker.train.remote(loop, listen)
-            self._relay.follow.remote(id(worker), [ref])
+        ref: ObjectRef[Any] = worker.train.remote(loop)
         return ref
 
     def call(self, worker: Worker, method: str, /, *args: Any, **kwargs: Any) -> ObjectRef[Any]:
-        """Call one of the worker's methods on a side thread.
-
-        If the worker dies meanwhile, its loop fails, and this call either fails or gives None.
-        """
-        ref: ObjectRef[Any]
-        if self._relay is None:
-            if (call := self._methods.get((id(worker), method))) is None:
-                call = getattr(worker, method).options(concurrency_group=_BESIDE)
-                self._methods[id(worker), method] = call
-            ref = call.remote(*args, **kwargs)
-        elif objects.wait([self._loops[id(worker)]], timeout=0)[0]:
-            ref = getattr(worker, method).remote(*args, **kwargs)
-        else:
-            ref = self._relay.call.remote(id(worker), _relay.request(method, args, kwargs))
+        """Call one of the worker's methods, whatever its main thread is doing."""
+        if (call := self._methods.get((worker, method))) is None:
+            call = getattr(worker, method).options(concurrency_group=_BESIDE)
+            self._methods[worker, method] = call
+        ref: ObjectRef[Any] = call.remote(*args, **kwargs)
         return ref
 
     def close(self) -> None:
         """The workers have been killed."""
-        relay, self._relay = self._relay, None
         self._methods.clear()
+
+
+class RelayedIntercom(Intercom):
+    """For an engine on which a concurrency group would cost the loop the main thread.
+
+    A call to a worker that dies may give None. Its loop, or a ping, has the death.
+    """
+
+    def __init__(self) -> None:
+        self._relay: ActorHandle[_relay.Relay] | None = None
+        self._addresses: dict[Worker, int] = {}
+        self._loops: dict[Worker, ObjectRef[Any]] = {}
+
+    def start_worker(self, **options: Any) -> Worker:
+        if self._relay is None:
+            # Beside the controller, so that it is not lost with a worker's node.
+            here = NodeAffinitySchedulingStrategy(session.engine().identity().node_id, soft=True)
+            self._relay = _Relay.options(scheduling_strategy=here).remote()
+        address = len(self._addresses)
+        listen = functools.partial(_relay.listen, self._relay, address, _THREADS)
+        worker: Worker = _PlainWorker.options(**options).remote(listen=listen)
+        self._addresses[worker] = address
+        return worker
+
+    def train(self, worker: Worker, loop: ObjectRef[TrainingLoop]) -> ObjectRef[Any]:
+        ref = self._loops[worker] = super().train(worker, loop)
+        self._follow(worker, ref)
+        return ref
+
+    def call(self, worker: Worker, method: str, /, *args: Any, **kwargs: Any) -> ObjectRef[Any]:
+        assert self._relay is not None
+        loop = self._loops.get(worker)
+        # Only a direct call tells of a death by itself.
+        is_direct = method == "ping" if loop is None else objects.wait([loop], timeout=0)[0]
+        if loop is None and not is_direct:
+            self._follow(worker, worker.ping.remote())
+        ref: ObjectRef[Any] = (
+            getattr(worker, method).remote(*args, **kwargs)
+            if is_direct
+            else self._relay.call.remote(
+                self._addresses[worker], _relay.request(method, args, kwargs)
+            )
+        )
+        return ref
+
+    def close(self) -> None:
+        relay, self._relay = self._relay, None
+        self._addresses.clear()
         self._loops.clear()
         if relay is not None:
             kill(relay)
+
+    def _follow(self, worker: Worker, call: ObjectRef[Any]) -> None:
+        assert self._relay is not None
+        self._relay.follow.remote(self._addresses[worker], [call])
+
+
+def open_intercom() -> Intercom:
+    has_both = session.engine().capabilities.groups_leave_main_thread
+    return Intercom() if has_both else RelayedIntercom()

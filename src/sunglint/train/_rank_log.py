@@ -18,7 +18,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TextIO
 
 from sunglint.core import session
 from sunglint.train._growing_file import PART_BYTES, SEND_AFTER_S, GrowingFile, parts
@@ -50,6 +50,7 @@ class RankLog:
         file = log_file(name.storage.folder, name.attempt, name.rank)
         self._path = file.path if file.is_local else name.spool()
         self._tees: list[tuple[int, int, subprocess.Popen[bytes]]] = []
+        self._streams = sys.stdout, sys.stderr
         self._closing = threading.Event()
         self._sender: threading.Thread | None = None
         try:
@@ -60,6 +61,8 @@ class RankLog:
                     fcntl.flock(held, fcntl.LOCK_EX)
                 for descriptor in (1, 2):
                     self._tee(descriptor, held.fileno())
+            # `print` would write a line in pieces, between which the other stream's could land.
+            sys.stdout, sys.stderr = _by_lines(1), _by_lines(2)
         except OSError as error:
             logger.warning("Rank %d's output is not kept in %s: %s", name.rank, file, error)
         if self._tees and not file.is_local:
@@ -71,6 +74,7 @@ class RankLog:
     def close(self, last_words: str = "") -> None:
         """`last_words` go into the log alone."""
         _flush()
+        sys.stdout, sys.stderr = self._streams
         for descriptor, original, _ in self._tees:
             os.dup2(original, descriptor)
             os.close(original)
@@ -135,6 +139,10 @@ def _copy_rest(spool: BinaryIO, log: GrowingFile) -> None:
         log.flush()
         if len(data) < PART_BYTES:
             return
+
+
+def _by_lines(descriptor: int) -> TextIO:
+    return open(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False)
 
 
 def _flush() -> None:

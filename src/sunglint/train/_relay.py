@@ -74,9 +74,10 @@ class Relay:
         return await mailbox.requests.get()
 
     @method(enable_task_events=False)
-    async def follow(self, address: int, loop: list[ObjectRef[Any]]) -> None:
+    async def follow(self, address: int, call: list[ObjectRef[Any]]) -> None:
+        """Learn from a direct call to the worker whether it dies."""
         try:
-            await loop[0]
+            await call[0]
         except Exception as error:
             if is_death(error):
                 mailbox = self._mailboxes[address]

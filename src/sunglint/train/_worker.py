@@ -57,11 +57,15 @@ class TrainingLoop(NamedTuple):
 class TrainWorker:
     """With `in_driver`, it is a plain object, and leaves its process's streams alone."""
 
-    def __init__(self, in_driver: bool = False) -> None:
+    def __init__(
+        self, in_driver: bool = False, listen: Callable[[object], None] | None = None
+    ) -> None:
         self._in_driver = in_driver
         self._rank: Rank | None = None
         self._log: RankLog | None = None
         self._loop_thread: int | None = None
+        if listen is not None:
+            listen(self)
 
     def locate(self) -> Location:
         identity = session.engine().identity()
@@ -84,15 +88,11 @@ class TrainWorker:
     def execute(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    def train(
-        self, loop: TrainingLoop, listen: Callable[[TrainWorker], None] | None = None
-    ) -> bytes | str:
+    def train(self, loop: TrainingLoop) -> bytes | str:
         """Return the loop's value pickled, or why it cannot be, which must not fail the run."""
         rank = self._rank
         assert rank is not None
         self._loop_thread, last_words = threading.get_ident(), ""
-        if listen is not None:
-            listen(self)
         try:
             with loop.context():
                 value = _run_to_its_end(rank, loop)

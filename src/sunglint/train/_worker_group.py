@@ -15,7 +15,7 @@ from sunglint.core.strategies import PlacementGroupSchedulingStrategy
 from sunglint.train._context import TrainContext
 from sunglint.train._errors import NODE_LOSS, is_death, name_ranks, worker_group_error
 from sunglint.train._faults import FaultKind, blame
-from sunglint.train._intercom import Intercom
+from sunglint.train._intercom import open_intercom
 from sunglint.train._reservation import Reservation, wait_aloud
 from sunglint.train._scaling import GroupShape
 from sunglint.train._worker import Location, TrainWorker, WorkerSetup
@@ -57,7 +57,7 @@ class WorkerGroup:
         """In rank order, like `locations` and `loops`."""
         self.locations: list[Location] = []
         self.loops: list[ObjectRef[Any]] = []
-        self.intercom = Intercom()
+        self.intercom = open_intercom()
         self.unanswered: dict[ObjectRef[Any], int] = {}
         """The calls of the last roll call that are still out, with their ranks."""
         self._reservation = reservation
@@ -220,9 +220,7 @@ class WorkerGroup:
             raise ValueError(f"There is no rank {rank} in a group of {len(self)}.")
 
     def _call_all(self, method: str) -> list[ObjectRef[Any]]:
-        if self.loops:
-            return [self.intercom.call(worker, method) for worker in self.workers]
-        return [getattr(worker, method).remote() for worker in self.workers]
+        return [self.intercom.call(worker, method) for worker in self.workers]
 
     def _errors_of(self, calls: list[ObjectRef[Any]]) -> dict[int, BaseException]:
         """What those of the calls that have ended raised, by position."""
