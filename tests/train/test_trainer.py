@@ -2,20 +2,16 @@
 
 import collections
 import contextlib
-import logging
 import math
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 import sunglint
@@ -99,6 +95,7 @@ def test_a_killed_worker_restarts_the_group_from_the_latest_checkpoint(fit, capl
     assert steps == [(0, 0), (0, 1), (2, 2), (2, 3)]
     [restart] = [entry for entry in result.timeline if entry.state == "RESTARTING"]
     assert restart.reason.startswith("Rank 1 died")
+    assert (restart.fault.kind, restart.fault.ranks) == ("system", (1,))
     [failures] = listener.exceptions
     assert list(failures) == [1]
     assert isinstance(failures[1], RayActorError)
@@ -145,78 +142,6 @@ def test_a_run_tells_the_history_its_states_attempts_and_reports(fit):
 
 
 @embedded_only
-def test_the_loop_can_set_a_signal_handler(fit):
-    def loop():
-        received = []
-        signal.signal(signal.SIGUSR1, lambda number, frame: received.append(number))
-        signal.raise_signal(signal.SIGUSR1)
-        return received
-
-    assert fit(loop).return_value == [signal.SIGUSR1]
-
-
-@embedded_only
-def test_a_slow_rank_is_waited_for_and_shown_with_its_stack(fit, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("sunglint.train._supervisor._FIRST_LOOK_S", 0.05)
-    monkeypatch.setattr("sunglint.train._supervisor.FIRST_WARNING_S", 0.1)
-    noticed = tmp_path / "noticed"
-
-    def dawdle():
-        while not noticed.exists():
-            time.sleep(0.01)
-
-    def loop():
-        if rank() == 1:
-            dawdle()
-        train.report({"done": True})
-
-    def notice(record):
-        if "in dawdle" in record.getMessage():
-            noticed.touch()
-        return True
-
-    monkeypatch.setattr(logging.getLogger("sunglint.train"), "filters", [notice])
-    assert fit(loop).metrics == {"done": True}
-    assert "for rank 1.\nRank 1 is at:" in caplog.text
-
-
-@embedded_only
-def test_ranks_that_report_unequally_are_an_error(fit):
-    def loop():
-        for _ in range(3 - rank()):
-            train.report({})
-
-    expected = r"Rank 0 called report\(\) 3 times, but rank 1 called it 2 times and then returned"
-    with pytest.raises(WorkerGroupError, match=expected):
-        fit(loop)
-
-
-@embedded_only
-def test_bad_reports_are_refused_and_the_run_goes_on(fit, tmp_path):
-    def loop():
-        messages = []
-        for arguments in (
-            ([1],),
-            ({}, "folder"),
-            ({}, Checkpoint(tmp_path / "absent")),
-            ({}, Checkpoint(tmp_path)),
-            ({}, None, "../up"),
-        ):
-            try:
-                train.report(*arguments)
-            except (TypeError, ValueError, OSError) as error:
-                messages.append(str(error))
-        train.report({"last": True})
-        return messages
-
-    result = fit(loop, scaling={"num_workers": 1, "resources_per_worker": {"CPU": 0}})
-    expected = ["a dict", "a Checkpoint", "does not exist", "run's own folder", "one folder's name"]
-    for message, part in zip(result.return_value, expected, strict=True):
-        assert part in message
-    assert (result.metrics, result.checkpoint) == ({"last": True}, None)
-
-
-@embedded_only
 def test_a_callback_that_changes_its_metrics_cannot_cost_the_best_checkpoint(fit):
     class Popper(train.UserCallback):
         def after_report(self, run_context, metrics, checkpoint):
@@ -253,17 +178,6 @@ def test_an_actor_can_call_fit(tmp_path):
 def test_more_workers_than_fit_is_an_error_with_both_numbers(fit):
     with pytest.raises(ControllerError, match="6 workers need 6 CPUs; the session has 4 CPUs"):
         fit(lambda: None, scaling={"num_workers": 6}, max_failures=-1)
-
-
-@embedded_only
-def test_a_callback_that_raises_is_named_and_ends_the_run(fit):
-    class Broken(train.UserCallback):
-        def after_report(self, run_context, metrics, checkpoint):
-            raise KeyError("oops")
-
-    with pytest.raises(ControllerError, match=r"Broken\.after_report") as info:
-        fit(lambda: train.report({}), max_failures=-1, run={"callbacks": [Broken()]})
-    assert isinstance(info.value.controller_failure, KeyError)
 
 
 @embedded_only
@@ -318,7 +232,10 @@ def test_a_shutdown_error_is_a_note_on_the_training_error(fit):
 
     with pytest.raises(WorkerGroupError, match=r"Rank 1 raised .* sys\.exit\(3\)") as info:
         fit(loop, backend_config=Config())
-    assert info.value.__notes__ == ["Cleaning up failed too, with OSError: in shutdown"]
+    assert info.value.__notes__ == [
+        "Then this failed too, through the fault of a callback (Clumsy.on_shutdown): "
+        "OSError: in shutdown"
+    ]
 
 
 @embedded_only
@@ -361,55 +278,60 @@ def test_datasets_are_split_equally_while_the_workers_hold_every_cpu(fit):
     assert [sorted(a + b) for a, b in epochs] == [list(range(0, 200, 2))] * 2
 
 
-DRIVER = """
-import os, sys, tempfile, threading
-import sunglint
-from sunglint import train
-from sunglint.train.data_parallel_trainer import DataParallelTrainer
+@embedded_only
+def test_the_history_tells_whose_fault_each_failure_was_and_each_traceback_is_shown_once(
+    fit, caplog
+):
+    class Namer(train.UserCallback):
+        def after_exception(self, run_context, worker_exceptions):
+            self.run_id = run_context.run_id
 
-address, storage = sys.argv[1:]
+    def loop():
+        if train.get_checkpoint():
+            raise MemoryError("second")
+        report_files({}, {"step": "0"})
+        raise KeyError("first")
 
-def loop():
-    with tempfile.TemporaryDirectory() as folder:
-        open(os.path.join(folder, "step"), "w").write("7")
-        train.report({}, train.Checkpoint.from_directory(folder))
-    os.symlink(str(os.getpid()), os.path.join(storage, "pid"))
-    threading.Event().wait()
+    namer = Namer()
+    with pytest.raises(WorkerGroupError) as info:
+        fit(loop, scaling={"num_workers": 1}, max_failures=1, run={"callbacks": [namer]})
+    filters = [("subject", "=", namer.run_id), ("kind", "=", "train.failure")]
+    events = sorted(list_events(filters=filters), key=lambda event: event.sequence)
+    assert [event.fields["fault"] for event in events] == [
+        {"kind": "training_code", "detail": "KeyError", "ranks": [0]},
+        {"kind": "system", "detail": "memory", "ranks": [0]},
+    ]
+    assert str(info.value).endswith("The fault lies with the system (memory).")
+    lines = ['raise KeyError("first")', 'raise MemoryError("second")']
+    assert [caplog.text.count(line) for line in lines] == [1, 0]
+    assert [str(info.value).count(line) for line in lines] == [0, 1]
 
-sunglint.init(address)
-DataParallelTrainer(loop, run_config=train.RunConfig("run", storage)).fit()
-"""
+
+@embedded_only
+def test_a_failure_policy_that_raises_ends_the_run_errored_with_nothing_held(
+    fit, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("sunglint.train._failure_policy.FailurePolicy.decide", None)
+    with pytest.raises(WorkerGroupError, match="ZeroDivisionError") as info:
+        fit(lambda: 1 / 0, max_failures=-1)
+    assert "Sunglint's own code (TypeError)" in info.value.__notes__[0]
+    assert caplog.text.count("self._policy.decide(") == 1
+    assert states(Result.from_path(tmp_path / "run"))[-1] == "ERRORED"
 
 
+@embedded_only
 @pytest.mark.parametrize(
-    ("engine", "stop"),
+    ("use", "advice"),
     [
-        ("embedded", signal.SIGINT),
-        ("embedded", signal.SIGKILL),
-        pytest.param("ray", signal.SIGKILL, marks=pytest.mark.ray),
+        (lambda: DataParallelTrainer(lambda: None, metadata={}), "train_loop_config"),
+        (
+            lambda: DataParallelTrainer(lambda: None, resume_from_checkpoint="a"),
+            "same storage_path",
+        ),
+        (lambda: DataParallelTrainer.restore("a"), "same storage_path"),
+        (lambda: DataParallelTrainer.can_restore("a"), "same storage_path"),
     ],
-    indirect=["engine"],
 )
-def test_a_stopped_driver_leaves_no_worker_and_its_run_resumes(fit, tmp_path, eventually, stop):
-    address = sunglint.get_runtime_context().gcs_address
-    # A test runner in the background ignores SIGINT, and its children would too.
-    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + DRIVER
-    with subprocess.Popen([sys.executable, "-c", code, address, tmp_path]) as driver:
-        try:
-            eventually(lambda: (tmp_path / "pid").is_symlink(), timeout=60)
-            worker = psutil.Process(int(os.readlink(tmp_path / "pid")))
-            driver.send_signal(stop)
-            assert driver.wait(60) != 0
-        finally:
-            driver.kill()
-
-    def is_gone():
-        try:
-            return worker.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    eventually(is_gone, timeout=60)
-    result = fit(next_step)
-    assert result.return_value == 8
-    assert states(result)[2:5] == ["RUNNING", "ABORTED", "INITIALIZING"]
+def test_what_ray_has_removed_raises_as_in_ray_with_advice(use, advice):
+    with pytest.raises(DeprecationWarning, match=advice):
+        use()

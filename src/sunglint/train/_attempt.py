@@ -9,7 +9,6 @@ from typing import Any
 from sunglint.train._callback_manager import BuiltInCallback, CallbackManager
 from sunglint.train._checkpoint import Checkpoint
 from sunglint.train._errors import WorkerGroupError, attach
-from sunglint.train._faults import FaultKind, blame
 from sunglint.train._hook_arguments import (
     TrainingReport,
     TrainRunContext,
@@ -23,6 +22,7 @@ from sunglint.train._rank_log import LogName, collect_logs
 from sunglint.train._run_folder import RunFolder
 from sunglint.train._scaler import Scaler
 from sunglint.train._scaling import ResizeDecision
+from sunglint.train._signals import SignalGate
 from sunglint.train._supervisor import Finished, Supervisor
 from sunglint.train._worker import WorkerSetup
 from sunglint.train._worker_group import WorkerGroup
@@ -37,17 +37,20 @@ class Attempt:
         group: WorkerGroup,
         folder: RunFolder,
         hooks: CallbackManager,
-        release: Callable[[WorkerGroup], None],
+        scaler: Scaler,
+        gate: SignalGate,
         record: Callable[..., None],
     ) -> None:
         self.progressed = False
+        self.is_released = False
         self.return_value: Any = None
         self._run = run
         self._number = number
         self._group = group
         self._folder = folder
         self._hooks = hooks
-        self._release = release
+        self._scaler = scaler
+        self._gate = gate
         self._record = record
         self._logs: list[tuple[str, LogName]] = []
         self._joined = False
@@ -61,7 +64,7 @@ class Attempt:
             [dict(each) for each in shape.selectors] if any(shape.selectors) else None,
         )
 
-    def start(self, loop: Any, preload: tuple[str, ...], scaler: Scaler) -> None:
+    def start(self, loop: Any, preload: tuple[str, ...]) -> None:
         config, group, hooks = self._run.run_config, self._group, self._hooks
         with hooks.around(WorkerGroupCallback.on_worker_group_start):
             hooks.call(WorkerGroupCallback.before_worker_group_start, self._context)
@@ -81,7 +84,7 @@ class Attempt:
             hooks.call(WorkerGroupCallback.after_worker_group_start, group)
             group.begin_training(loop)
             hooks.call(WorkerGroupCallback.after_worker_group_training_start, group)
-        self._watch = scaler.watch(group)
+        self._watch = self._scaler.watch(group)
         self._supervisor = Supervisor(
             group,
             self._folder,
@@ -146,9 +149,10 @@ class Attempt:
 
     def release(self) -> None:
         """End the workers with no hook."""
-        self._release(self._group)
-        logs, self._logs = self._logs, []
-        collect_logs(logs)
+        with self._gate.set(is_open=False):
+            self.is_released = True
+            _run_all([self._group.stop, self._scaler.release, self._folder.tidy])
+        collect_logs(self._logs)
 
     def _end_workers(self) -> None:
         joined, self._joined = self._joined, False
@@ -159,12 +163,8 @@ class Attempt:
 
     def _before_init_train_context(self) -> None:
         hook = WorkerGroupCallback.before_init_train_context
-        if not self._hooks.is_heard_by_users(hook):
-            return
-        extras = self._hooks.call(hook, self._group.get_workers())
-        if names := [name for extra in extras for name in extra or ()]:
-            error = ValueError(f"Sunglint does not support adding {names} to the train context.")
-            raise blame(error, FaultKind.CALLBACK, hook.__name__)
+        if self._hooks.is_heard_by_users(hook):
+            self._hooks.ask(_refuse_extra_context, hook, self._group.get_workers())
 
     def _on_report(
         self, metrics: list[Metrics], checkpoint: Checkpoint | None, step_s: dict[int, float]
@@ -194,6 +194,13 @@ class Attempt:
         if self._hooks.is_heard_by_users(hook):
             statuses = {rank: status_of(rank) for rank in range(len(self._group))}
             self._hooks.call(hook, WorkerGroupPollStatus(statuses))
+
+
+def _refuse_extra_context(extra: Iterable[str]) -> None:
+    raise ValueError(
+        f"Sunglint does not support adding {list(extra)} to the train context. "
+        "Send it with worker_group.execute in after_worker_group_start."
+    )
 
 
 def _run_all(

@@ -90,9 +90,26 @@ class CallbackManager:
 
     def call(
         self, hook: Callable[Concatenate[Any, P], Any], /, *args: P.args, **kwargs: P.kwargs
-    ) -> list[Any]:
+    ) -> None:
         """Call the hook on each callback in order, up to the first that raises."""
-        return self._call_each(hook, args, kwargs, persevere=False)
+        self._call_each(hook, args, kwargs, persevere=False)
+
+    def ask(
+        self,
+        check: Callable[[Any], object],
+        hook: Callable[Concatenate[Any, P], Any],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> list[Any]:
+        """Like `call`, and return the answers that are not empty. `check` refuses a bad one."""
+        answers = []
+        for callback in self._listeners[hook]:
+            with _blaming(callback, hook.__name__):
+                if answer := self.call_method(callback, hook.__name__, *args, **kwargs):
+                    check(answer)
+                    answers.append(answer)
+        return answers
 
     def call_all(
         self, hook: Callable[Concatenate[Any, P], Any], /, *args: P.args, **kwargs: P.kwargs
@@ -100,10 +117,10 @@ class CallbackManager:
         """For an abort: call the hook on every callback, then raise the first error."""
         self._call_each(hook, args, kwargs, persevere=True)
 
-    def call_method(self, owner: object, name: str, /, *args: Any) -> Any:
-        """Call a hook of something that is no callback, such as a backend."""
+    def call_method(self, owner: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call one object's hook. It need not be a callback: a backend is not."""
         with _blaming(owner, name):
-            return self._loop.settle(getattr(owner, name)(*args))
+            return self._loop.settle(getattr(owner, name)(*args, **kwargs))
 
     def is_heard_by_users(self, hook: Callable[..., Any]) -> bool:
         return not all(isinstance(each, BuiltInCallback) for each in self._listeners[hook])
@@ -129,8 +146,7 @@ class CallbackManager:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         persevere: bool,
-    ) -> list[Any]:
-        values = []
+    ) -> None:
         first: BaseException | None = None
         caught = BaseException if persevere else Exception
         for callback in self._listeners[hook]:
@@ -138,7 +154,7 @@ class CallbackManager:
             if first is not None and not (persevere or is_own):
                 continue
             try:
-                values.append(self._loop.settle(getattr(callback, hook.__name__)(*args, **kwargs)))
+                self._loop.settle(getattr(callback, hook.__name__)(*args, **kwargs))
             except caught as error:
                 _blame(error, callback, hook.__name__)
                 first = error if first is None else attach(first, error)
@@ -148,7 +164,6 @@ class CallbackManager:
                     self._listeners[hook] = others
         if first is not None:
             raise first
-        return values
 
     def _leave(self, callback: object, name: str, leave: Callable[..., Any], *failure: Any) -> None:
         first = failure[1]

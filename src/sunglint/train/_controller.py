@@ -29,6 +29,7 @@ from sunglint.train._scaler import Scaler
 from sunglint.train._scaling import ResizeDecision
 from sunglint.train._signals import SignalGate
 from sunglint.train._state_machine import (
+    UNINTERRUPTED,
     Command,
     Done,
     Event,
@@ -37,7 +38,6 @@ from sunglint.train._state_machine import (
     RunStateMachine,
 )
 from sunglint.train._states import State
-from sunglint.train._worker_group import WorkerGroup
 from sunglint.train.callback import ControllerCallback, RayTrainCallback
 
 if TYPE_CHECKING:
@@ -72,9 +72,6 @@ class Controller:
         )
         self._gate = SignalGate()
         self._attempt: Attempt | None = None
-        """Until its workers have been released."""
-        self._progressed = False
-        self._return_value: Any = None
         self._recorded = 0
         self._logged = 0
 
@@ -102,22 +99,22 @@ class Controller:
     def _carry_out(self, command: Command) -> Event:
         """The one catch-all: whatever goes wrong becomes an event for the state machine."""
         try:
-            with self._gate.set(is_open=True):
+            with self._gate.set(is_open=command not in UNINTERRUPTED):
                 return Done(self._execute(command))
         except Exception as error:
-            if self._attempt is not None:
-                self._progressed = self._attempt.progressed
-            return Failed(error, self._progressed)
+            return Failed(error, self._attempt is not None and self._attempt.progressed)
         except BaseException as interruption:
             self._gate.acknowledge()
             signal = self._gate.received
             return Interrupted(interruption, signal.name if signal else type(interruption).__name__)
 
     def _execute(self, command: Command) -> ResizeDecision | PreemptionInfo | None:
-        hooks, machine = self._hooks, self._machine
+        hooks, machine, attempt = self._hooks, self._machine, self._attempt
         match command:
             case Command.ANNOUNCE_START:
                 hooks.call(ControllerCallback.after_controller_start, self._run)
+            case Command.RECORD_STATE:
+                hooks.call(BuiltInCallback.after_run_state, machine.current)
             case Command.ANNOUNCE_STATE:
                 self._announce_state()
             case Command.CHECK_STORAGE:
@@ -126,17 +123,14 @@ class Controller:
                 return self._scaler.decide()
             case Command.START_WORKERS:
                 self._start_workers()
-            case Command.SUPERVISE:
-                assert self._attempt is not None
-                news = self._attempt.supervise()
-                self._return_value = self._attempt.return_value
-                return news
-            case Command.STOP_WORKERS | Command.ABORT_WORKERS if self._attempt is None:
-                self._release(None)
-            case Command.STOP_WORKERS if self._attempt is not None:
-                self._attempt.stop()
-            case Command.ABORT_WORKERS if self._attempt is not None:
-                self._attempt.abort()
+            case Command.SUPERVISE if attempt is not None:
+                return attempt.supervise()
+            case Command.STOP_WORKERS if attempt is not None and not attempt.is_released:
+                attempt.stop()
+            case Command.ABORT_WORKERS if attempt is not None and not attempt.is_released:
+                attempt.abort()
+            case Command.RELEASE:
+                self._release()
             case Command.RECORD_FAILURE:
                 self._record_failures()
             case Command.ANNOUNCE_WORKER_ERRORS:
@@ -156,11 +150,9 @@ class Controller:
 
     def _announce_state(self) -> None:
         previous, current = self._machine.previous, self._machine.current
+        assert previous is not None
         call = self._hooks.call_all if current.state is State.ABORTED else self._hooks.call
-        with self._gate.set(is_open=False):  # The timeline must not miss a state.
-            call(BuiltInCallback.after_run_state, current)
-        if previous is not None:
-            call(ControllerCallback.after_controller_state_update, previous, current)
+        call(ControllerCallback.after_controller_state_update, previous, current)
 
     def _check_storage(self) -> None:
         if (path := self._folder.storage.local_path) is None:
@@ -175,37 +167,31 @@ class Controller:
         current, hooks = self._machine.current, self._hooks
         decision = current.scaling_decision
         assert decision is not None
-        self._progressed = False
+        self._attempt = None
         hooks.call(ControllerCallback.before_controller_execute_resize_decision, decision)
-        selectors = hooks.call(
+        selectors = hooks.ask(
+            lambda given: Selector.parse(given, "What on_controller_start_worker_group returns"),
             ControllerCallback.on_controller_start_worker_group,
             scaling_config=self._run.scaling_config,
             num_workers=decision.num_workers,
         )
-        if selector := next(filter(None, reversed(selectors)), None):
-            with blaming(FaultKind.CALLBACK, "on_controller_start_worker_group"):
-                Selector.parse(selector, "What on_controller_start_worker_group returns")
-        group = self._scaler.new_group(decision, selector)
+        group = self._scaler.new_group(decision, selectors[-1] if selectors else None)
         self._attempt = Attempt(
             self._run,
             current.attempt,
             group,
             self._folder,
             hooks,
-            self._release,
+            self._scaler,
+            self._gate,
             self._journal.record,
         )
-        self._attempt.start(self._loop, self._preload, self._scaler)
+        self._attempt.start(self._loop, self._preload)
 
-    def _release(self, group: WorkerGroup | None) -> None:
-        with self._gate.set(is_open=False), contextlib.ExitStack() as always:
-            if self._attempt is not None:
-                self._progressed, self._attempt = self._attempt.progressed, None
-            if group is not None:
-                always.callback(self._folder.tidy)
-            always.callback(self._scaler.release)
-            if group is not None:
-                group.stop()
+    def _release(self) -> None:
+        if self._attempt is not None and not self._attempt.is_released:
+            self._attempt.release()
+        self._scaler.release()  # An elastic run reserves before it has workers.
 
     def _record_failures(self) -> None:
         for failure in self._machine.failures[self._recorded :]:
@@ -240,6 +226,7 @@ class Controller:
                 )
 
     def _result(self) -> Result:
-        result = result_of(self._folder, self._journal.story, self._return_value)
+        value = None if self._attempt is None else self._attempt.return_value
+        result = result_of(self._folder, self._journal.story, value)
         result.error = self._machine.error
         return result

@@ -104,9 +104,8 @@ def worker_group_error(failures: Mapping[int, BaseException]) -> WorkerGroupErro
 
 def blame_caller(error: BaseException, kind: FaultKind, detail: str) -> None:
     """Like `blame`, for code that may have run something in the workers, and failed there."""
-    if not isinstance(error, TrainingFailedError):
-        blame(error, kind, detail)
-    elif error.fault.kind is FaultKind.TRAINING_CODE:
+    blame(error, kind, detail)
+    if isinstance(error, TrainingFailedError) and error.fault.kind is FaultKind.TRAINING_CODE:
         error.fault = Fault(kind, detail, error.fault.ranks)
 
 

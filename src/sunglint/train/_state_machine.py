@@ -76,6 +76,7 @@ class Command(Enum):
     """What the shell is to do. It reads any details from the machine."""
 
     ANNOUNCE_START = auto()
+    RECORD_STATE = auto()
     ANNOUNCE_STATE = auto()
     CHECK_STORAGE = auto()
     CHOOSE_SIZE = auto()
@@ -83,6 +84,8 @@ class Command(Enum):
     SUPERVISE = auto()
     STOP_WORKERS = auto()
     ABORT_WORKERS = auto()
+    RELEASE = auto()
+    """Give back whatever is still held, with no hook."""
     RECORD_FAILURE = auto()
     ANNOUNCE_WORKER_ERRORS = auto()
     ANNOUNCE_DECISION = auto()
@@ -92,25 +95,30 @@ class Command(Enum):
     ANNOUNCE_RESULT = auto()
 
 
-_RECOVERY = (Command.ANNOUNCE_STATE, Command.STOP_WORKERS, Command.BACK_OFF, Command.CHOOSE_SIZE)
+UNINTERRUPTED = frozenset({Command.RECORD_STATE, Command.RECORD_FAILURE, Command.RELEASE})
+"""A signal waits for these, so that it can cost no record and leave nothing behind."""
+
+_ENTRY = (Command.RECORD_STATE, Command.ANNOUNCE_STATE)
+_STOP = (Command.STOP_WORKERS, Command.RELEASE)
+_RECOVERY = (*_ENTRY, *_STOP, Command.BACK_OFF, Command.CHOOSE_SIZE)
 
 COMMANDS: dict[State, tuple[Command, ...]] = {
     State.INITIALIZING: (
-        Command.ANNOUNCE_STATE,
+        Command.RECORD_STATE,
         Command.ANNOUNCE_START,
         Command.CHECK_STORAGE,
         Command.CHOOSE_SIZE,
     ),
-    State.SCHEDULING: (Command.ANNOUNCE_STATE, Command.START_WORKERS),
-    State.RUNNING: (Command.ANNOUNCE_STATE, Command.SUPERVISE),
-    State.PREEMPTING: (Command.ANNOUNCE_STATE, Command.SUPERVISE),
+    State.SCHEDULING: (*_ENTRY, Command.START_WORKERS),
+    State.RUNNING: (*_ENTRY, Command.SUPERVISE),
+    State.PREEMPTING: (*_ENTRY, Command.SUPERVISE),
     State.RESCHEDULING: _RECOVERY,
     State.RESTARTING: _RECOVERY,
-    State.RESIZING: (Command.ANNOUNCE_STATE, Command.STOP_WORKERS, Command.CHOOSE_SIZE),
-    State.SHUTTING_DOWN: (Command.ANNOUNCE_STATE, Command.STOP_WORKERS, Command.ANNOUNCE_SHUTDOWN),
-    State.FINISHED: (Command.ANNOUNCE_STATE, Command.ANNOUNCE_RESULT),
-    State.ERRORED: (Command.ANNOUNCE_STATE, Command.ANNOUNCE_RESULT),
-    State.ABORTED: (Command.ANNOUNCE_ABORT, Command.ABORT_WORKERS, Command.ANNOUNCE_STATE),
+    State.RESIZING: (*_ENTRY, *_STOP, Command.CHOOSE_SIZE),
+    State.SHUTTING_DOWN: (*_ENTRY, *_STOP, Command.ANNOUNCE_SHUTDOWN),
+    State.FINISHED: (*_ENTRY, Command.ANNOUNCE_RESULT),
+    State.ERRORED: (*_ENTRY, Command.ANNOUNCE_RESULT),
+    State.ABORTED: (Command.ANNOUNCE_ABORT, Command.ABORT_WORKERS, Command.RELEASE, *_ENTRY),
 }
 
 
