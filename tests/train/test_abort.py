@@ -18,6 +18,7 @@ from sunglint.train import Fault, Result
 from sunglint.train._signals import SignalGate
 from sunglint.train.callback import ControllerCallback
 from sunglint.util import placement_group_table
+from sunglint.util.state import list_actors
 
 embedded_only = pytest.mark.parametrize("engine", ["embedded"], indirect=True)
 
@@ -54,6 +55,9 @@ def stop_and_resume(shared_session, fit, tmp_path, eventually):
     def groups():
         return {key for key, row in placement_group_table().items() if row["state"] != "REMOVED"}
 
+    def actors():
+        return {each.actor_id for each in list_actors(filters=[("state", "=", "ALIVE")])}
+
     def is_gone(process):
         with contextlib.suppress(psutil.NoSuchProcess):
             return process.status() == psutil.STATUS_ZOMBIE
@@ -63,7 +67,7 @@ def stop_and_resume(shared_session, fit, tmp_path, eventually):
         eventually((tmp_path / "pid").is_symlink, timeout=60)
         worker = psutil.Process(int(os.readlink(tmp_path / "pid")))
         stop()
-        eventually(lambda: is_gone(worker) and groups() <= before, timeout=60)
+        eventually(lambda: is_gone(worker) and groups() | actors() <= before, timeout=60)
         eventually(lambda: Result.from_path(tmp_path / "run").timeline[-1].state == "ABORTED")
         result = fit(lambda: train.get_checkpoint() is not None, scaling={"num_workers": 1})
         assert (result.return_value, result.metrics) == (True, {"step": 7})
@@ -74,7 +78,7 @@ def stop_and_resume(shared_session, fit, tmp_path, eventually):
         ]
         return result.timeline[3]
 
-    before = groups()
+    before = groups() | actors()
     return stop_and_resume
 
 

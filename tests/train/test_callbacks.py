@@ -172,7 +172,7 @@ def test_callbacks_written_for_ray_run_unchanged_and_after_migration(tmp_path):
     program = tmp_path / "program.py"
     program.write_text(WRITTEN_FOR_RAY)
     assert python("-m", "sunglint", "run", program, tmp_path / "a") == "SCHEDULING False\n0\n"
-    assert "not supported" not in python("-m", "sunglint", "migrate", program)
+    assert "not supported" not in python("-m", "sunglint", "migrate", "--write", program)
     assert "from sunglint.train.callback import ControllerCallback" in program.read_text()
     assert python(program, tmp_path / "b") == "SCHEDULING False\n0\n"
 

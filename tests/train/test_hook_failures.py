@@ -89,7 +89,10 @@ def script(plot, training_error):
         stages.append((f"SHUTTING_DOWN{mark}", f"{STOP} before_controller_shutdown"))
         ending = "ERRORED!" if training_error else "FINISHED"
         stages.append((ending, f"{UPDATE} after_controller_finish"))
-    return [(state, hook) for state, hooks in stages for hook in hooks.split()]
+    calls = [(state, hook) for state, hooks in stages for hook in hooks.split()]
+    if plot == "restart" and not training_error:  # The worker was killed.
+        calls.remove(("RESTARTING!", "before_worker_shutdown"))
+    return calls
 
 
 def cases():

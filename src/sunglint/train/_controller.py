@@ -151,6 +151,9 @@ class Controller:
     def _announce_state(self) -> None:
         previous, current = self._machine.previous, self._machine.current
         assert previous is not None
+        if current.state in (State.RESIZING, State.PREEMPTING):
+            name = self._run.run_config.name
+            logger.warning("The run %r is %s. %s", name, current.state.name, current.reason)
         call = self._hooks.call_all if current.state is State.ABORTED else self._hooks.call
         call(ControllerCallback.after_controller_state_update, previous, current)
 

@@ -38,7 +38,7 @@ class TrainingFailedError(RayError):
     fault = Fault(FaultKind.TRAINING_CODE, "unknown")
 
     def __str__(self) -> str:
-        return f"{super().__str__()}\nThe fault lies with {self.fault}."
+        return f"{super().__str__()}\n{_blame_line(self.fault)}"
 
 
 class WorkerGroupError(TrainingFailedError):
@@ -144,9 +144,18 @@ def attach(first: BaseException, later: BaseException) -> BaseException:
 
 def full_text(error: BaseException) -> str:
     """The error with every traceback that matters: a group's message holds its ranks'."""
-    if isinstance(error, WorkerGroupError):
-        return "\n".join([str(error), *getattr(error, "__notes__", ())])
-    return "".join(traceback.format_exception(error)).rstrip()
+    if isinstance(error, ControllerError) and error.fault.detail != NODE_LOSS:
+        cause = "".join(traceback.format_exception(error.controller_failure))
+        return "\n".join([cause + _blame_line(error.fault), *getattr(error, "__notes__", ())])
+    if not isinstance(error, TrainingFailedError):
+        return "".join(traceback.format_exception(error)).rstrip()
+    text = "\n".join([str(error), *getattr(error, "__notes__", ())])
+    behind = error.__cause__
+    return f"{text}\n{behind.args[0]}" if isinstance(behind, WorkerGroupError) else text
+
+
+def _blame_line(fault: Fault) -> str:
+    return f"The fault lies with {fault}."
 
 
 def _original(error: BaseException) -> BaseException:
@@ -160,6 +169,9 @@ def _summary(error: BaseException) -> str:
 def _story(error: BaseException) -> str:
     if isinstance(error, RayTaskError):
         return f"raised {_summary(error)}\n{error.traceback_str.rstrip()}"
+    if type(error.__cause__) is RayError:  # How a class that cannot be subclassed arrives.
+        _, _, frames = str(error.__cause__).partition("\n")
+        return f"raised {_summary(error)}\n{frames}"
     return f"died. {error}" if is_death(error) else f"failed with {describe(error)}"
 
 

@@ -16,6 +16,7 @@ from sunglint.train._config import RunConfig, ScalingConfig, check_type, refuse,
 from sunglint.train._controller import Controller
 from sunglint.train._errors import add_note
 from sunglint.train._hook_arguments import TrainRunContext
+from sunglint.train._janitor import janitor
 from sunglint.train._result import Result
 from sunglint.train._run_folder import RunFolder
 from sunglint.train._worker import TrainingLoop
@@ -90,7 +91,7 @@ class DataParallelTrainer:
         )
         loop = self._training_loop()
         folder = RunFolder(config.storage_context, config.checkpoint_config)
-        with contextlib.closing(folder):
+        with contextlib.closing(folder), janitor(run.run_id):
             return Controller(run, folder, loop, self.datasets).run()
 
     @classmethod
