@@ -50,11 +50,13 @@ def move_to_a_private_network():
         os.execv(sys.executable, [*LOOPBACK_ONLY, sys.executable, *sys.orig_argv[1:]])
 
 
-def why_ray_cannot_start():
-    if importlib.util.find_spec("ray") is None:
-        return "Ray is not installed"
+def why_it_cannot_start(contender):
+    if contender.needs is None:
+        return None
+    if importlib.util.find_spec(contender.needs) is None:
+        return f"The package {contender.needs} is not installed"
     if not os.environ.get("SUNGLINT_LOOPBACK_ONLY"):
-        return "Ray is started only under tools/loopback-only, which cannot isolate it here"
+        return "It is started only under tools/loopback-only, which cannot isolate it here"
     return None
 
 
@@ -90,10 +92,12 @@ def main():
     print(f"{machine}\nRounds: {options.rounds}. {report.LEGEND}")
     if options.scale != 1:
         print(f"Every count is multiplied by {options.scale:g}: these are not the real figures.")
-    chosen = options.on
-    if any(CONTENDERS[each].starts_ray for each in chosen) and (reason := why_ray_cannot_start()):
-        print(f"Whatever needs Ray is left out. {reason}.")
-        chosen = [each for each in chosen if not CONTENDERS[each].starts_ray]
+    chosen = []
+    for each in options.on:
+        if reason := why_it_cannot_start(CONTENDERS[each]):
+            print(f"{CONTENDERS[each].title} is left out. {reason}.")
+        else:
+            chosen.append(each)
     results = {}
     for name in options.workloads or WORKLOADS:
         workload = WORKLOADS[name]

@@ -12,7 +12,7 @@ import sunglint
 from benchmarks.workloads import CONTENDERS, SUNGLINT
 
 # Each gives a column of ratios, where both of its contenders ran.
-COMPARISONS = [(SUNGLINT, "ray"), (SUNGLINT, "pool"), ("ray-engine", "ray")]
+COMPARISONS = [(SUNGLINT, "ray"), (SUNGLINT, "pool"), (SUNGLINT, "torchrun"), ("ray-engine", "ray")]
 
 LEGEND = (
     "Figures are medians, ± half the range between rounds. "
@@ -29,7 +29,7 @@ def describe_machine():
     process = psutil.Process()
     cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
     versions = [f"Python {platform.python_version()}", f"Sunglint {sunglint.__version__}"]
-    for package in ("Ray", "NumPy"):
+    for package in ("Ray", "NumPy", "torch"):
         with suppress(metadata.PackageNotFoundError):
             versions.append(f"{package} {metadata.version(package)}")
     return (
@@ -52,10 +52,11 @@ def table(workload, trials):
             name: [figures[key] for figures in rounds or () if key in figures]
             for name, rounds in trials.items()
         }
+        summary = _exact if figure.more_is_better is None else _summary
         rows.append(
             [
                 figure.title,
-                *("failed" if trials[name] is None else _summary(samples[name]) for name in trials),
+                *("failed" if trials[name] is None else summary(samples[name]) for name in trials),
                 *(_ratio(samples[a], samples[b], figure.more_is_better) for a, b in pairs),
             ]
         )
@@ -76,9 +77,15 @@ def _summary(samples):
     return f"{_number(median)} ±{(max(samples) - min(samples)) / 2 / abs(median):.0%}"
 
 
+def _exact(samples):
+    return ", ".join(map(repr, sorted(set(samples))))
+
+
 def _ratio(ours, theirs, more_is_better):
     if not ours or not theirs:
         return ""
+    if more_is_better is None:
+        return "the same" if len({*ours, *theirs}) == 1 else "DIFFERENT"
     above, below = map(statistics.median, (ours, theirs) if more_is_better else (theirs, ours))
     return f"{_number(above / below)}x" if below else ""
 

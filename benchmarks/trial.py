@@ -14,6 +14,7 @@ from pathlib import Path
 from benchmarks.programs import measure
 
 PROGRAMS = Path(__file__).with_name("programs")
+SHARED_MODULES = ("measure.py", "train_job.py")
 
 
 class TrialFailed(Exception):
@@ -26,7 +27,8 @@ def run_trial(contender, program, scale, timeout_s):
         script, output, figures = (Path(scratch, name) for name in (program, "output", "figures"))
         source = (PROGRAMS / program).read_text()
         script.write_text(re.sub(r"(?m)^import ray$", contender.import_line, source))
-        Path(scratch, "measure.py").symlink_to(measure.__file__)
+        for module in SHARED_MODULES:
+            Path(scratch, module).symlink_to(PROGRAMS / module)
         # The caller's shell must not send this load to a real cluster, or into their history.
         variables = {
             name: value

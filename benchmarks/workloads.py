@@ -14,13 +14,15 @@ class Contender:
     """Python's arguments ahead of the program."""
     import_line: str = "import ray"
     variables: dict[str, str] = field(default_factory=dict)
-    starts_ray: bool = False
+    needs: str | None = None
+    """A package that opens ports to the network, and so is started only in a private one."""
 
 
 @dataclass(frozen=True)
 class Figure:
     title: str
-    more_is_better: bool
+    more_is_better: bool | None
+    """None for a result, which should be the very same on every contender."""
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,21 @@ SUNGLINT = "sunglint"
 
 CONTENDERS = {
     SUNGLINT: Contender("Sunglint", launcher=("-m", "sunglint", "run")),
-    "ray": Contender("Ray", starts_ray=True),
+    "ray": Contender("Ray", needs="ray"),
     "pool": Contender("ProcessPoolExecutor"),
     "ray-engine": Contender(
         "Sunglint on Ray",
         import_line="import sunglint as ray",
         variables={"SUNGLINT_ENGINE": "ray"},
-        starts_ray=True,
+        needs="ray",
+    ),
+    "torchrun": Contender(
+        "torchrun",
+        launcher=(
+            *("-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=3"),
+            *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+        ),
+        needs="torch",
     ),
 }
 
@@ -52,6 +62,10 @@ def rate(title):
 
 def cost(title):
     return Figure(title, more_is_better=False)
+
+
+def outcome(title):
+    return Figure(title, more_is_better=None)
 
 
 WORKLOADS = {
@@ -132,6 +146,16 @@ WORKLOADS = {
         {
             "all_ready_s": cost("until all have answered (s)"),
             "each_mb": cost("memory an actor (MB)"),
+        },
+    ),
+    "train": Workload(
+        "40 steps of DDP on two workers, of which one is killed three times",
+        {SUNGLINT: "train.py", "ray": "train.py", "torchrun": "torchrun.py"},
+        {
+            "first_step_s": cost("first step, from launching Python (s)"),
+            "recovery_s": cost("from a worker's death to the next step (s)"),
+            "step_ms": cost("a step and its checkpoint (ms)"),
+            "final_loss": outcome("final loss"),
         },
     ),
 }

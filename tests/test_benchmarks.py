@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(ROOT)
     from benchmarks import report
-    from benchmarks.workloads import WORKLOADS, Workload, cost, rate
+    from benchmarks.workloads import WORKLOADS, Workload, cost, outcome, rate
 
 
 @pytest.fixture
@@ -79,3 +79,13 @@ def test_ratios_are_of_medians_and_above_one_where_sunglint_is_better():
         ["time", "2 ±0%", "5", "", "2.5x", ""],
         ["cpu", "0", "8", "", "", ""],
     ]
+
+
+def test_an_outcome_is_shown_whole_and_must_match_to_the_last_digit():
+    trials = {
+        "sunglint": [{"loss": 0.1234567891}] * 2,
+        "ray": [{"loss": 0.1234567891}],
+        "torchrun": [{"loss": 0.1234567892}],
+    }
+    *_, row = cells(report.table(Workload("", {}, {"loss": outcome("loss")}), trials))
+    assert row[1:] == ["0.1234567891", "0.1234567891", "0.1234567892", "the same", "DIFFERENT"]
