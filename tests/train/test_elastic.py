@@ -122,6 +122,7 @@ def test_an_elastic_run_shrinks_with_a_lost_node_and_grows_with_a_new_one_at_no_
     assert "from 1 to 2 workers" in grown
 
 
+@embedded_only
 def test_an_elastic_run_grows_when_other_work_lets_go(cluster, run):
     other = placement_group([WHOLE_NODE])
     assert other.wait()

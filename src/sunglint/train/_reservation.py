@@ -14,6 +14,7 @@ from sunglint.core.resources import describe_resources
 from sunglint.exceptions import NodeDiedError, PlacementGroupUnschedulableError
 from sunglint.train._errors import NODE_LOSS
 from sunglint.train._faults import FaultKind, blame
+from sunglint.train._janitor import tagged
 from sunglint.train._scaling import GroupShape
 
 logger = logging.getLogger("sunglint.train")
@@ -31,7 +32,7 @@ class Reservation:
             self.placement = placement_group(
                 [shape.resources] * len(shape.selectors),
                 shape.strategy,
-                name,
+                tagged(name),
                 bundle_label_selector=shape.selectors,
             )
         except PlacementGroupUnschedulableError as error:
