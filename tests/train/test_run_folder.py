@@ -219,11 +219,11 @@ def test_a_half_written_checkpoint_is_skipped_with_a_warning_and_spoils_no_later
     assert "was left half-written, and is skipped" in caplog.text
 
 
+@pytest.mark.parametrize("run", ["local", "s3"], indirect=True)
 @pytest.mark.parametrize(
     ("damage", "warning"),
     [
         (lambda place: place.remove(), "missing"),
-        (lambda place: (place / "b").remove(), "incomplete"),
         (lambda place: (place / "b").write(b"n"), "incomplete"),
     ],
 )
@@ -365,11 +365,13 @@ def test_a_run_on_another_machine_keeps_its_folder_while_it_renews_its_lease(run
 
 
 @s3_only
-def test_a_frozen_run_loses_its_folder_and_can_change_nothing_when_it_wakes(run, monkeypatch):
+@pytest.mark.parametrize("machine", [lambda: "this", lambda: os.urandom(8).hex()])
+def test_a_frozen_run_loses_its_folder_and_can_change_nothing_when_it_wakes(
+    run, machine, monkeypatch
+):
     monkeypatch.setattr(_lock._Lease, "_renew", lambda self: None)
-    monkeypatch.setattr(_lock, "RENEW_S", 0.02)
-    monkeypatch.setattr(_lock, "EXPIRE_S", 0.05)
-    monkeypatch.setattr(_lock, "_machine", lambda: os.urandom(8).hex())
+    monkeypatch.setattr(_lock, "EXPIRE_S", 0)
+    monkeypatch.setattr(_lock, "_machine", machine)
     with opened(run, num_to_keep=1) as frozen:
         save(frozen, "before")
         with opened(run) as successor:

@@ -75,7 +75,7 @@ def test_a_run_on_s3_recovers_and_tells_its_story_without_its_credentials(
         assert s3.secret_key not in text
 
 
-def test_a_run_on_an_fsspec_filesystem_resumes(shared_session, tmp_path):
+def test_a_run_on_an_fsspec_filesystem_resumes(session, tmp_path):
     run = {"storage_path": "runs", "storage_filesystem": fsspec.filesystem("dir", path=tmp_path)}
     fit(counting_to(0), **run)
     result = fit(counting_to(1), **run)
@@ -83,15 +83,13 @@ def test_a_run_on_an_fsspec_filesystem_resumes(shared_session, tmp_path):
     assert train.Result.from_path(tmp_path / "runs/run").metrics == {"step": 1}
 
 
-def test_storage_that_workers_do_not_share_is_an_error_and_not_a_loss(shared_session, tmp_path):
+def test_storage_that_workers_do_not_share_is_an_error_and_not_a_loss(session, tmp_path):
     with pytest.raises(train.TrainingFailedError, match="does not see the run's folder"):
         fit(counting_to(0), storage_path=f"memory://{tmp_path.name}")
 
 
 @pytest.mark.parametrize("written_by", ["ray-2.61", "format-1"])
-def test_a_folder_that_ray_or_an_earlier_release_wrote_resumes(
-    shared_session, written_by, tmp_path
-):
+def test_a_folder_that_ray_or_an_earlier_release_wrote_resumes(session, written_by, tmp_path):
     shutil.copytree(FOLDERS / written_by, tmp_path / "run")
 
     def loop():
@@ -108,13 +106,21 @@ def test_a_folder_that_ray_or_an_earlier_release_wrote_resumes(
     assert result.timeline[-1].attempt == (2 if written_by == "format-1" else 1)
 
 
+@pytest.mark.parametrize("filesystem", [None, fsspec.filesystem("file")])
 @pytest.mark.parametrize("path", ["runs", "~/runs", "file://{}/runs"])
-def test_a_local_storage_path_is_fixed_when_it_is_given(path, tmp_path, monkeypatch):
+def test_a_local_storage_path_is_fixed_when_it_is_given(path, filesystem, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
-    config = train.RunConfig("run", path.format(tmp_path))
+    config = train.RunConfig("run", path.format(tmp_path), filesystem)
     monkeypatch.chdir("/")
     assert config.storage_context.experiment_fs_path == str(tmp_path / "runs/run")
+
+
+def test_the_uri_that_is_recorded_for_a_run_leads_back_to_it(s3):
+    folder = train.RunConfig("50%25 #1?", s3.uri(f"{s3.bucket}/é b")).storage_context.folder
+    assert folder.path == f"{s3.bucket}/é b/50%25 #1?"
+    with_keys = folder.uri.replace("//", f"//{s3.access_key}:{s3.secret_key}@")
+    assert train.Checkpoint(with_keys).path == folder.path
 
 
 @pytest.mark.parametrize(

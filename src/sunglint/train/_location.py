@@ -9,12 +9,14 @@ import contextlib
 import io
 import os
 import posixpath
+import re
 import shutil
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, BinaryIO
+from urllib.parse import quote
 
 from sunglint.train import _files, _uris
 
@@ -33,7 +35,18 @@ def check_filesystem(filesystem: Any, what: str) -> Any:
     if not isinstance(filesystem, fs.FileSystem):
         kind = type(filesystem).__name__
         raise TypeError(f"{what} must be a pyarrow or fsspec filesystem, not a {kind}.")
-    return None if isinstance(filesystem, fs.LocalFileSystem) else filesystem
+    is_local = isinstance(filesystem, fs.LocalFileSystem) or "file" in _protocols(filesystem)
+    return None if is_local else filesystem
+
+
+def _driver(filesystem: Any) -> Any:
+    """The fsspec filesystem that one of pyarrow's wraps, or None."""
+    return getattr(getattr(filesystem, "handler", None), "fs", None)
+
+
+def _protocols(filesystem: Any) -> set[str]:
+    names = getattr(_driver(filesystem), "protocol", filesystem.type_name)
+    return {names} if isinstance(names, str) else set(names)
 
 
 def check_path(path: Any, what: str) -> str:
@@ -68,7 +81,8 @@ class Location:
         uri = None
         if self.uri is not None:
             place, mark, options = self.uri.partition("?")
-            uri = f"{place.rstrip('/')}/{name}{mark}{options}"
+            escaped = re.sub("[%?#]", lambda match: quote(match[0]), name)
+            uri = f"{place.rstrip('/')}/{escaped}{mark}{options}"
         return Location(posixpath.join(self.path, name), self.remote, uri)
 
     def __repr__(self) -> str:
@@ -98,11 +112,7 @@ class Location:
         base = self.remote
         while hasattr(base, "base_fs"):
             base = base.base_fs
-        if base is None:
-            return False
-        wrapped = getattr(getattr(base, "handler", None), "fs", None)
-        names = getattr(wrapped, "protocol", base.type_name)
-        return not _OBJECT_STORES.isdisjoint([names] if isinstance(names, str) else names)
+        return base is not None and not _OBJECT_STORES.isdisjoint(_protocols(base))
 
     def is_folder(self) -> bool:
         return os.path.isdir(self.path) if self.is_local else self._kind() == "Directory"
@@ -200,6 +210,7 @@ class Location:
     def _opened(self) -> BinaryIO:
         if self.is_local:
             return open(self.path, "rb")
+        self._drop_cache()
         # By default, pyarrow would decompress a file whose name ends in .gz.
         stream: BinaryIO = self.remote.open_input_stream(self.path, compression=None)
         return stream
@@ -233,17 +244,21 @@ class Location:
             raise
 
     def _kind(self) -> str:
+        self._drop_cache()
         return str(self.remote.get_file_info(self.path).type.name)
 
     def _listing(self, recursive: bool) -> Iterator[tuple[str, int | None]]:
         from pyarrow.fs import FileSelector
 
         selector = FileSelector(self.path, allow_not_found=True, recursive=recursive)
-        # fsspec answers in a filesystem's own spelling of paths, and from a cache.
-        prefix = self.path
-        if (wrapped := getattr(getattr(self.remote, "handler", None), "fs", None)) is not None:
-            wrapped.invalidate_cache()
-            prefix = wrapped._strip_protocol(prefix)
+        # fsspec answers in each filesystem's own spelling of paths.
+        prefix = getattr(_driver(self.remote), "_strip_protocol", str)(self.path)
+        self._drop_cache()
         for info in self.remote.get_file_info(selector):
             if name := info.path.strip("/").removeprefix(prefix.strip("/")).lstrip("/"):
                 yield name, info.size if info.is_file else None
+
+    def _drop_cache(self) -> None:
+        """fsspec remembers listings, and other processes write here too."""
+        if hasattr(driver := _driver(self.remote), "invalidate_cache"):
+            driver.invalidate_cache()

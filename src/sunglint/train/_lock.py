@@ -63,7 +63,7 @@ def is_live(folder: Location) -> bool:
     leases = folder / _LEASES
     recently = time.time() - EXPIRE_S - _CLOCKS_DIFFER_S
     holders = _holders(leases, _generations(leases)).values()
-    return any(each.machine == _machine() or each.renewed_at > recently for each in holders)
+    return any(each.renewed_at > recently for each in holders)
 
 
 def _in_use(folder: Location, where: str = "") -> RuntimeError:
@@ -210,8 +210,11 @@ class _Lease:
             return
         holder = next(iter(holders.values()))
         in_use = _in_use(self._folder, f" (process {holder.pid} on {holder.host})")
+        # A living process's lease expires too: the store may have been out of reach as it left.
         if holder.machine == _machine():
-            raise in_use
+            if time.time() - holder.renewed_at < EXPIRE_S:
+                raise in_use
+            return
         logger.warning(
             "%s was last used on %s. Waiting up to %g s to see whether that run is alive.",
             *(self._folder, holder.host, EXPIRE_S),

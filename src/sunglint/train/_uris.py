@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+import string
 from typing import Any
-from urllib.parse import parse_qsl, urlencode
+from urllib.parse import parse_qsl, quote, urlencode
 
 _URI = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://(.*)", re.DOTALL)
 _URI_IN_TEXT = re.compile(r"\b[a-zA-Z][a-zA-Z0-9+.-]{0,30}://[^\s'\"]+")
@@ -46,7 +47,7 @@ def resolve(uri: str, what: str) -> tuple[Any, str]:
 
     try:
         try:
-            filesystem, path = FileSystem.from_uri(uri)
+            filesystem, path = FileSystem.from_uri(quote(uri, safe=string.punctuation))
         except ValueError as error:
             if "Unrecognized filesystem type" not in str(error):
                 raise
@@ -57,7 +58,8 @@ def resolve(uri: str, what: str) -> tuple[Any, str]:
         if login := _LOGIN.match(uri.partition("://")[2]):
             for word in re.findall(r"[^:/@]{4,}", login[0]):
                 reason = reason.replace(word, "***")
-            reason += " In a URI's credentials, characters such as '/' must be percent-encoded."
+            if "/" in login[0]:
+                reason += " In a URI's credentials, write '/' as %2F."
     # Out here, the error that quotes the whole URI is not even this one's context.
     raise ValueError(f"Cannot open {what}, {without_secrets(uri)}: {reason}")
 
