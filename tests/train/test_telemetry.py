@@ -34,6 +34,11 @@ RAYS_TOTALS = {
 }
 
 
+def test_the_manual_names_every_metric():
+    manual = (Path(__file__).parents[2] / "docs" / "train.md").read_text()
+    assert [each.name for each in definitions.ALL if f"`{each.exported_name}`" not in manual] == []
+
+
 def test_an_enum_gauge_is_one_for_its_current_member_only():
     gauge = EnumGauge(definitions.CONTROLLER_STATE, RUN, STATE, State)
     gauge.set(State.SCHEDULING)
