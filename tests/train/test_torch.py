@@ -130,7 +130,11 @@ def test_a_worker_has_torchs_environment_its_own_samples_and_only_loopback_ports
 
 
 @embedded_only
-def test_reporting_from_one_rank_while_another_trains_on_is_an_error(shared_session, fit):
+def test_reporting_from_one_rank_while_another_trains_on_is_an_error(
+    shared_session, fit, monkeypatch
+):
+    monkeypatch.setattr("sunglint.train._watchdog._FIRST_LOOK_S", 0.1)
+
     def loop():
         network, optimizer = make_model()
         model = prepare_model(network)
