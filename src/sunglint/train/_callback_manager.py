@@ -59,7 +59,7 @@ _KINDS: tuple[type[RayTrainCallback], ...] = (
     TrainContextCallback,
     BuiltInCallback,
 )
-_KIND_OF_HOOK = {
+_KIND_OF_HOOK: dict[Callable[..., Any], type[RayTrainCallback]] = {
     hook: kind for kind in _KINDS for hook in vars(kind).values() if inspect.isfunction(hook)
 }
 
