@@ -187,7 +187,8 @@ class Worker:
                 self._lanes[None] = ThreadLane(executor, unstarted, spec.max_concurrency)
             for group, size in spec.concurrency_groups:
                 self._lanes[group] = ThreadLane(executor, unstarted, size)
-        if spec.is_async:
+        if spec.is_async or spec.concurrency_groups:
+            # Calls arrive while the main thread is busy, and so is not reading.
             self.engine.connection.has_listeners = lambda: True
         self.engine.actor = become
 
