@@ -9,8 +9,11 @@ import threading
 import time
 
 import pytest
+from msgspec.structs import replace
 
 from sunglint import train
+from sunglint.core import session
+from sunglint.train._on_node import run_on_nodes
 from sunglint.train.backend import Backend
 from sunglint.train.callback import WorkerCallback
 from sunglint.train.data_parallel_trainer import DataParallelTrainer
@@ -171,3 +174,15 @@ def test_a_worker_that_is_stuck_in_set_up_still_runs_its_last_hook(tmp_path):
     with pytest.raises(train.TrainingFailedError, match="Rank 1 died"):
         trainer.fit()
     assert [path.name for path in tmp_path.glob("farewell-*")] == ["farewell-0"]
+
+
+@embedded_only
+def test_a_job_for_another_machine_runs_there_and_may_fail_or_find_it_gone(monkeypatch):
+    engine = session.engine()
+    node = engine.identity().node_id
+    monkeypatch.setattr(engine, "capabilities", replace(engine.capabilities, shared_disk=False))
+    elsewhere = replace(engine.identity(), node_id="00")
+    monkeypatch.setattr(engine, "identity", lambda: elsewhere)
+    calls = {0: (node, 1), 1: (node, 0), 2: ("dead", 1), 3: ("00", 1)}
+    pids = run_on_nodes(lambda divisor: os.getpid() // divisor, calls)
+    assert {rank: pid == os.getpid() for rank, pid in pids.items()} == {0: False, 3: True}
