@@ -11,10 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sunglint.data import DataContext, _batching
-from sunglint.data._batches import to_batch, to_block, to_rows
-from sunglint.data._blocks import compact, concat, resize
-from sunglint.data._steps import MapBatches
+from sunglint.data import DataContext
+from sunglint.data._blocks import batching
+from sunglint.data._blocks.batches import to_batch, to_block, to_rows
+from sunglint.data._blocks.block import compact, concat, resize
+from sunglint.data._transforms.map_batches import MapBatches
 
 quick = settings(max_examples=50, deadline=None, derandomize=True)
 block_sizes = st.lists(st.integers(0, 12), max_size=8)
@@ -112,8 +113,8 @@ def test_a_stored_slice_does_not_carry_its_parent():
 @quick
 @given(block_sizes, st.integers(1, 9), st.booleans())
 def test_batches_are_full_and_in_order_whatever_the_blocks(sizes, size, drop_last):
-    runs = _batching.whole_batches(numbered(sizes), size, drop_last)
-    batches = [b["id"].tolist() for run in runs for b in _batching.numpy_batches(run, size)]
+    runs = batching.whole_batches(numbered(sizes), size, drop_last)
+    batches = [b["id"].tolist() for run in runs for b in batching.numpy_batches(run, size)]
     ids = list(range(sum(sizes)))
     expected = [ids[start : start + size] for start in range(0, len(ids), size)]
     assert batches == [batch for batch in expected if len(batch) == size or not drop_last]
@@ -130,7 +131,7 @@ def test_resizing_keeps_the_rows_and_the_schema_and_bounds_the_blocks(sizes, mos
 
 def test_a_local_shuffle_keeps_every_row_and_follows_its_seed():
     def order(seed):
-        blocks = _batching.shuffled(numbered([30, 0, 7, 50, 13]), 10, seed)
+        blocks = batching.shuffled(numbered([30, 0, 7, 50, 13]), 10, seed)
         return [i for block in blocks for i in block["id"].to_pylist()]
 
     assert sorted(order(1)) == list(range(100)) != order(1)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import sunglint
 from sunglint import data
 from sunglint.core import session as core_session
-from sunglint.data._ingest import make_shards
+from sunglint.data._ingest.shards import make_shards
 from sunglint.exceptions import ActorDiedError, WorkerCrashedError
 
 

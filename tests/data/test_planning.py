@@ -6,15 +6,15 @@ from hypothesis import strategies as st
 
 from sunglint.core.labels import Selector
 from sunglint.data import ActorPoolStrategy, TaskPoolStrategy
-from sunglint.data._allocation import Allowance, Capacity, Demand, allocate
-from sunglint.data._blocks import Piece
-from sunglint.data._compute import Request
-from sunglint.data._dealer import Dealer
-from sunglint.data._files import group_evenly
-from sunglint.data._optimizer import optimize
-from sunglint.data._plan import Limit, Map, Partition, Scan, chain, name_of
-from sunglint.data._steps import MapBatches
-from sunglint.data._submitter import narrow
+from sunglint.data._blocks.block import Piece
+from sunglint.data._execution.allocation import Allowance, Capacity, Demand, allocate
+from sunglint.data._execution.submitter import narrow
+from sunglint.data._ingest.dealer import Dealer
+from sunglint.data._plan.compute import Request
+from sunglint.data._plan.nodes import Limit, Map, Partition, Scan, chain, name_of
+from sunglint.data._plan.optimizer import optimize
+from sunglint.data._sources.files import group_evenly
+from sunglint.data._transforms.map_batches import MapBatches
 
 quick = settings(max_examples=100, deadline=None, derandomize=True)
 

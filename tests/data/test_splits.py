@@ -9,7 +9,7 @@ import pytest
 
 import sunglint
 from sunglint import data
-from sunglint.data._ingest import make_shards
+from sunglint.data._ingest.shards import make_shards
 
 pytestmark = pytest.mark.usefixtures("shared_session")
 

@@ -7,9 +7,9 @@ from sunglint.core.extras import require_extra
 
 require_extra("data", "numpy", "pyarrow")
 
-from sunglint.data._compute import ActorPoolStrategy, TaskPoolStrategy
-from sunglint.data._create import from_items, range, read_csv, read_parquet
-from sunglint.data._write import SaveMode
+from sunglint.data._plan.compute import ActorPoolStrategy, TaskPoolStrategy
+from sunglint.data._sinks.write import SaveMode
+from sunglint.data._sources.create import from_items, range, read_csv, read_parquet
 from sunglint.data.context import DataContext, ExecutionOptions, ExecutionResources
 from sunglint.data.dataset import Dataset, MaterializedDataset, Schema
 from sunglint.data.iterator import DataIterator

@@ -7,10 +7,10 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from sunglint.core import objects
-from sunglint.data import _batches, _batching
 from sunglint.data._arguments import no_such_attribute, optional_number, whole_number
-from sunglint.data._blocks import Block, Piece
-from sunglint.data._schema import Schema
+from sunglint.data._blocks import batches, batching
+from sunglint.data._blocks.block import Block, Piece
+from sunglint.data._blocks.schema import Schema
 from sunglint.data.context import DataContext
 
 __all__ = ["DataIterator"]
@@ -63,20 +63,20 @@ class DataIterator:
         buffer_rows = optional_number(local_shuffle_buffer_size, "local_shuffle_buffer_size")
         if buffer_rows and size is None:
             raise ValueError("local_shuffle_buffer_size needs a batch_size.")
-        form = _batches.parse_format(batch_format)
+        form = batches.parse_format(batch_format)
         arrow_dtypes = self._context.enable_arrow_backed_pandas_conversion
 
         def epoch() -> Iterator[Any]:
             with contextlib.closing(self._pieces()) as pieces:
                 blocks: Iterable[Block] = map(fetch, pieces)
                 if buffer_rows:
-                    blocks = _batching.shuffled(blocks, buffer_rows, local_shuffle_seed)
-                for run in _batching.whole_batches(blocks, size, drop_last):
+                    blocks = batching.shuffled(blocks, buffer_rows, local_shuffle_seed)
+                for run in batching.whole_batches(blocks, size, drop_last):
                     if form == "numpy":
-                        yield from _batching.numpy_batches(run, size)
+                        yield from batching.numpy_batches(run, size)
                     else:
-                        for block in _batching.slices(run, size):
-                            yield _batches.to_batch(block, form, arrow_dtypes)
+                        for block in batching.slices(run, size):
+                            yield batches.to_batch(block, form, arrow_dtypes)
 
         return _Epochs(epoch)
 
@@ -98,17 +98,17 @@ class DataIterator:
         `dtypes` is one torch dtype, or a dict with one for each column. The device "auto" is the
         training worker's own, and the CPU anywhere else.
         """
-        from sunglint.data import _torch
+        from sunglint.data._blocks import torch_batches
 
-        convert = _torch.converter(dtypes, device, collate_fn, pin_memory)
-        batches = self.iter_batches(
+        convert = torch_batches.converter(dtypes, device, collate_fn, pin_memory)
+        arrays = self.iter_batches(
             prefetch_batches=prefetch_batches,
             batch_size=batch_size,
             drop_last=drop_last,
             local_shuffle_buffer_size=local_shuffle_buffer_size,
             local_shuffle_seed=local_shuffle_seed,
         )
-        return _Epochs(lambda: (convert(batch) for batch in batches))
+        return _Epochs(lambda: (convert(batch) for batch in arrays))
 
     def iter_rows(self) -> Iterable[dict[str, Any]]:
         """Each row as a dict."""
@@ -116,8 +116,8 @@ class DataIterator:
         def epoch() -> Iterator[dict[str, Any]]:
             with contextlib.closing(self._pieces()) as pieces:
                 for piece in pieces:
-                    for block in _batching.slices(fetch(piece), _ROWS_AT_ONCE):
-                        yield from _batches.to_rows(block)
+                    for block in batching.slices(fetch(piece), _ROWS_AT_ONCE):
+                        yield from batches.to_rows(block)
 
         return _Epochs(epoch)
 

@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("sunglint.train")
 
-_INGEST_MODULES = ("sunglint.data._ingest",)
+_INGEST_MODULES = ("sunglint.data._ingest.shards",)
 
 
 class Controller:

@@ -52,7 +52,7 @@ class DatasetsCallback(BuiltInCallback, WorkerGroupCallback):
     def after_worker_group_start(self, worker_group: WorkerGroup) -> None:
         if not self._datasets:
             return
-        from sunglint.data._ingest import make_shards
+        from sunglint.data._ingest.shards import make_shards
 
         size = len(worker_group)
         cpus = worker_group.shape.resources.get("CPU", 0) * size

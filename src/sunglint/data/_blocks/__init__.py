@@ -1,0 +1,1 @@
+"""Blocks, and their conversions to and from batches and rows."""

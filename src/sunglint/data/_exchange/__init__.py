@@ -1,0 +1,1 @@
+"""The operations in which any row may move to any block."""

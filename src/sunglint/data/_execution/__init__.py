@@ -1,0 +1,1 @@
+"""Runs a plan: the executor, its operators, and the one door to remote work."""

@@ -1,0 +1,1 @@
+"""Deals one dataset to several consumers."""

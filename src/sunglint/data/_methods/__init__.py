@@ -1,0 +1,1 @@
+"""The methods of `Dataset`, a file for each topic."""

@@ -1,0 +1,7 @@
+"""The methods that make one dataset of several."""
+
+from sunglint.data._methods.base import DatasetBase
+
+
+class CombiningMethods(DatasetBase):
+    pass

@@ -1,0 +1,7 @@
+"""The methods that group and aggregate."""
+
+from sunglint.data._methods.base import DatasetBase
+
+
+class GroupingMethods(DatasetBase):
+    pass

@@ -1,0 +1,47 @@
+"""A step turns a stream of blocks into another, inside one task. Neighbouring steps fuse."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from sunglint.data._blocks.block import Block
+
+if TYPE_CHECKING:
+    from sunglint.data.context import DataContext
+
+Reader = Callable[..., Iterable[Block]]
+"""The first stage of a task. Its arguments are the blocks of its partition's `inputs`."""
+
+Columns = frozenset[str] | None
+"""Some columns by name, or with None all of them."""
+
+
+class Step(abc.ABC):
+    """The defaults promise the optimiser nothing."""
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str: ...
+
+    @abc.abstractmethod
+    def apply(self, blocks: Iterable[Block], context: DataContext) -> Iterable[Block]: ...
+
+    @property
+    def min_rows(self) -> int:
+        """How many rows a task should be given, where there are that many."""
+        return 0
+
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether each row in gives one row out, in the same order."""
+        return False
+
+    def needs(self, wanted: Columns) -> Columns:
+        """The columns of its input from which the `wanted` ones of its output are made."""
+        return None
+
+    def started(self) -> Step:
+        """The step, ready to apply. An actor calls this once, and a task each time."""
+        return self

@@ -1,0 +1,1 @@
+"""The steps that change each block by itself."""
