@@ -17,7 +17,7 @@ from sunglint.exceptions import RayActorError, TaskCancelledError
 from sunglint.train import Fault, Result
 from sunglint.train._signals import SignalGate
 from sunglint.train.callback import ControllerCallback
-from sunglint.util import placement_group_table
+from sunglint.util import placement_group, placement_group_table
 from sunglint.util.state import list_actors
 
 embedded_only = pytest.mark.parametrize("engine", ["embedded"], indirect=True)
@@ -144,6 +144,21 @@ def test_cancellation_and_exit_pass_through_unwrapped(shared_session, fit, tmp_p
     *_, before, last = Result.from_path(tmp_path / "run").timeline
     assert (before.state, last.state) == (state, "ABORTED")
     assert last.fault == Fault("abort", type(ending).__name__)
+
+
+@embedded_only
+def test_an_interrupt_that_loses_the_placement_groups_handle_leaves_nothing_reserved(
+    shared_session, fit, monkeypatch
+):
+    def interrupted(*arguments, **keywords):
+        made.append(placement_group(*arguments, **keywords))
+        raise KeyboardInterrupt
+
+    made = []
+    monkeypatch.setattr("sunglint.train._reservation.placement_group", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        fit(lambda: None)
+    assert [placement_group_table(group)["state"] for group in made] == ["REMOVED"]
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ from sunglint.train._failure_policy import FailurePolicy
 from sunglint.train._faults import FaultKind, blaming
 from sunglint.train._hook_arguments import TrainRunContext
 from sunglint.train._integrations import BackendCallback, DatasetsCallback
+from sunglint.train._janitor import sweep
 from sunglint.train._journal import Journal
 from sunglint.train._preemption import PreemptionInfo
 from sunglint.train._result import Result, result_of
@@ -92,8 +93,9 @@ class Controller:
             assert machine.interruption is not None
             raise machine.interruption
         self._log_failures("The run is ending.", raised=machine.error)
-        if machine.error is not None:
-            raise machine.error
+        if (error := machine.error) is not None:
+            # The frames that matter are in its message or its cause, unless a hook made the call.
+            raise error if error.fault.kind is FaultKind.CALLBACK else error.with_traceback(None)
         return self._result()
 
     def _carry_out(self, command: Command) -> Event:
@@ -195,6 +197,8 @@ class Controller:
         if self._attempt is not None and not self._attempt.is_released:
             self._attempt.release()
         self._scaler.release()  # An elastic run reserves before it has workers.
+        if self._machine.state is State.ABORTED:
+            sweep(self._run.run_id)
 
     def _record_failures(self) -> None:
         for failure in self._machine.failures[self._recorded :]:

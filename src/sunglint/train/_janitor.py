@@ -1,7 +1,8 @@
-"""Removes a run's placement groups if the task or actor that called `fit()` is killed.
+"""Removes the placement groups that a run has lost track of. It finds them by a tag in their names.
 
-Actors die with the process that made them, but a placement group lasts as long as the job. So a
-detached actor waits for an ordinary one to die, and then removes the groups with the run's tag.
+An interrupt may come between asking for a group and getting its handle. And if the task or actor
+that called `fit()` is killed, its actors die with it, but its groups last as long as the job. So a
+detached actor waits there for an ordinary one to die, and then sweeps.
 """
 
 from __future__ import annotations
@@ -19,31 +20,36 @@ from sunglint.core.context import get_runtime_context
 from sunglint.core.decorator import remote
 from sunglint.exceptions import RayError
 
-_tag: contextvars.ContextVar[str | None] = contextvars.ContextVar("train_group_tag", default=None)
+_run_id: contextvars.ContextVar[str | None] = contextvars.ContextVar("train_run_id", default=None)
 
 
 def tagged(name: str) -> str:
     """The name to give a placement group, so that the run's janitor can find it."""
-    tag = _tag.get()
-    return name if tag is None else f"{name or os.urandom(4).hex()}{tag}"
+    if (run_id := _run_id.get()) is None:
+        return name
+    return f"{name or f'train-{os.urandom(4).hex()}'}-{run_id}"
 
 
 @contextlib.contextmanager
 def janitor(run_id: str) -> Iterator[None]:
-    """Does nothing in a driver, whose end is the end of its job."""
+    """Tag the groups that are made inside. A driver needs no actors, since its job ends with it."""
     identity = session.engine().identity()
-    if identity.task_id is None and identity.actor_id is None:
-        yield
-        return
-    tag = f"-train-{run_id}"
     with contextlib.ExitStack() as undo:
-        canary = _actor(_Canary).remote()
-        undo.callback(kill, canary)
-        detached = _actor(_Janitor, lifetime="detached").remote(canary, tag)
-        undo.callback(kill, detached)
-        objects.get(detached.ready.remote())
-        undo.callback(_tag.reset, _tag.set(tag))
+        undo.callback(_run_id.reset, _run_id.set(run_id))
+        if identity.task_id is not None or identity.actor_id is not None:
+            canary = _actor(_Canary).remote()
+            undo.callback(kill, canary)
+            detached = _actor(_Janitor, lifetime="detached").remote(canary, run_id)
+            undo.callback(kill, detached)
+            objects.get(detached.ready.remote())
         yield
+
+
+def sweep(run_id: str) -> None:
+    engine = session.engine()
+    for group in engine.groups():
+        if group.spec.name.endswith(run_id) and group.state != "REMOVED":
+            engine.remove_group(group.group_id)
 
 
 def _actor(cls: type, **options: Any) -> Any:
@@ -56,21 +62,18 @@ class _Canary:
 
 
 class _Janitor:
-    def __init__(self, canary: ActorHandle[Any], tag: str) -> None:
+    def __init__(self, canary: ActorHandle[Any], run_id: str) -> None:
         itself = get_runtime_context().current_actor
-        threading.Thread(target=_sweep, args=(canary, tag, itself), daemon=True).start()
+        threading.Thread(target=_outlive, args=(canary, run_id, itself), daemon=True).start()
 
     def ready(self) -> None:
         pass
 
 
-def _sweep(canary: ActorHandle[Any], tag: str, itself: ActorHandle[Any]) -> None:
+def _outlive(canary: ActorHandle[Any], run_id: str, itself: ActorHandle[Any]) -> None:
     try:
         with contextlib.suppress(RayError):
             objects.get(canary.live.remote())
-        engine = session.engine()
-        for group in engine.groups():
-            if group.spec.name.endswith(tag) and group.state != "REMOVED":
-                engine.remove_group(group.group_id)
+        sweep(run_id)
     finally:
         kill(itself)
