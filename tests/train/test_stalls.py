@@ -15,7 +15,7 @@ from sunglint import train
 from sunglint.core import session
 from sunglint.train._on_node import run_on_nodes
 from sunglint.train.backend import Backend
-from sunglint.train.callback import WorkerCallback
+from sunglint.train.callback import WorkerCallback, WorkerGroupCallback
 from sunglint.train.data_parallel_trainer import DataParallelTrainer
 
 pytestmark = pytest.mark.usefixtures("shared_session")
@@ -33,8 +33,9 @@ def dawdle(until):
 
 @pytest.fixture
 def fit(tmp_path):
-    def fit(loop, size=2, **failure):
-        config = train.RunConfig("run", tmp_path, failure_config=train.FailureConfig(**failure))
+    def fit(loop, size=2, callbacks=None, **failure):
+        limits = train.FailureConfig(**failure)
+        config = train.RunConfig("run", tmp_path, failure_config=limits, callbacks=callbacks)
         scaling = train.ScalingConfig(num_workers=size)
         return DataParallelTrainer(loop, scaling_config=scaling, run_config=config).fit()
 
@@ -134,11 +135,17 @@ def test_a_stall_shows_each_rank_even_one_that_is_stuck_in_c_or_frozen(
 
 @embedded_only
 def test_a_stall_timeout_restarts_the_group_and_then_ends_the_run(fit, tmp_path):
+    class OnceBothHang(WorkerGroupCallback):
+        def after_worker_group_training_start(self, worker_group):
+            for location in worker_group.locations:
+                dawdle(tmp_path / str(location.pid))
+
     def hang():
+        (tmp_path / str(os.getpid())).touch()
         threading.Event().wait()
 
     with pytest.raises(train.WorkerGroupError, match=r"(?s)for 0.3 s.*in hang") as info:
-        fit(hang, stall_timeout_s=0.3, max_failures=1)
+        fit(hang, callbacks=[OnceBothHang()], stall_timeout_s=0.3, max_failures=1)
     assert info.value.fault == train.Fault("training_code", "stall", (0, 1))
     timeline = train.Result.from_path(tmp_path / "run").timeline
     [reason] = [entry.reason for entry in timeline if entry.state == "RESTARTING"]

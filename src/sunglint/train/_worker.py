@@ -22,8 +22,6 @@ from sunglint.train._faults import stamp
 from sunglint.train._messages import Line, Message, Reply
 from sunglint.train._rank import Rank
 from sunglint.train._rank_log import LogName, RankLog
-from sunglint.train._stacks import CollectiveProbe as CollectiveProbe
-from sunglint.train._stacks import watch_collectives as watch_collectives
 from sunglint.train._storage import Storage
 from sunglint.train.callback import RayTrainCallback, WorkerCallback
 
