@@ -132,17 +132,18 @@ class Campaign:
         self.hits = Counter()
         self._folder, self._command, self._eventually = folder, command, eventually
         self._random = random.Random(SEED)
+        self.victims, self._phases = self._deal(VICTIMS), self._deal(PHASES)
         self._start_driver()
 
     def run(self):
-        # Dealt from packs, so that even ten kills have every victim and every phase.
-        for victim, phase in zip(self._deal(VICTIMS), self._deal(PHASES), strict=True):
+        for victim, phase in zip(self.victims, self._phases, strict=True):
             self._kill(victim, phase, self._next_attempt())
         self._await_report(self._next_attempt()[0])
         (self._folder / "notes" / "stop").touch()
         assert self.driver.wait(PATIENCE_S) == 0, self._log()
 
     def _deal(self, pack):
+        """Draw from whole packs, so that even ten kills have every victim and every phase."""
         packs = (self._random.sample(pack, len(pack)) for _ in range(0, KILLS, len(pack)))
         return [card for shuffled in packs for card in shuffled][:KILLS]
 
@@ -233,6 +234,8 @@ def test_kills_at_random_moments_end_on_the_weights_of_an_undisturbed_run(
 
     result = train.Result.from_path(tmp_path / "run")
     assert result.timeline[-1].attempt == KILLS + 1
+    blamed = [entry.fault.kind for entry in result.timeline if entry.fault]
+    assert blamed == ["abort" if each == "driver" else "system" for each in campaign.victims]
     assert [metrics["step"] for _, metrics in result.best_checkpoints] == [steps - 1, steps]
     kept = {Path(checkpoint.path, "rank-0.pt") for checkpoint, _ in result.best_checkpoints}
     assert set((tmp_path / "run").rglob("rank-0.pt")) == kept
