@@ -9,7 +9,8 @@ require_extra("data", "numpy", "pyarrow")
 
 from sunglint.data._plan.compute import ActorPoolStrategy, TaskPoolStrategy
 from sunglint.data._sinks.write import SaveMode
-from sunglint.data._sources.create import from_items, range, read_csv, read_parquet
+from sunglint.data._sources.create import read_csv, read_parquet
+from sunglint.data._sources.from_memory import from_items, range
 from sunglint.data.context import DataContext, ExecutionOptions, ExecutionResources
 from sunglint.data.dataset import Dataset, MaterializedDataset, Schema
 from sunglint.data.iterator import DataIterator

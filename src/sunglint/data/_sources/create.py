@@ -8,52 +8,19 @@ from typing import Any
 import pyarrow.csv as pacsv
 
 from sunglint.data._arguments import optional_number, refuse, whole_number
-from sunglint.data._blocks import batches
-from sunglint.data._blocks.block import BlockInfo, Piece, compact
-from sunglint.data._execution.submitter import Submitter
 from sunglint.data._plan.compute import Request, TaskPoolStrategy
-from sunglint.data._plan.nodes import Read, Source, Stored
+from sunglint.data._plan.nodes import Read, Source
 from sunglint.data._sources.csv import CsvFormat
 from sunglint.data._sources.file_source import FileSource
 from sunglint.data._sources.files import FileSet, Paths
-from sunglint.data._sources.memory import RangeSource, block_count, spans
 from sunglint.data._sources.parquet import ParquetFormat
 from sunglint.data.context import DataContext
-from sunglint.data.dataset import Dataset, MaterializedDataset
+from sunglint.data.dataset import Dataset
 
 _REMOTE_OPTIONS = (
     *("num_cpus", "num_gpus", "memory", "label_selector", "fallback_strategy", "max_calls"),
     *("resources", "accelerator_type", "runtime_env"),
 )
-
-
-def range(
-    n: int,
-    *,
-    parallelism: int = -1,
-    concurrency: int | None = None,
-    override_num_blocks: int | None = None,
-) -> Dataset:
-    """The integers from 0 up to `n`, in the column "id"."""
-    source = RangeSource(whole_number(n, "n", least=0))
-    return _read("range", source, _num_blocks(parallelism, override_num_blocks), concurrency, {})
-
-
-def from_items(
-    items: Sequence[Any], *, parallelism: int = -1, override_num_blocks: int | None = None
-) -> MaterializedDataset:
-    """One row for each item. A dict gives its columns; anything else is in the column "item"."""
-    if isinstance(items, str | bytes | Mapping):
-        raise TypeError(f"from_items takes a list of rows, not a {type(items).__name__}.")
-    count = _num_blocks(parallelism, override_num_blocks)
-    block = batches.from_rows([i if isinstance(i, Mapping) else {"item": i} for i in items])
-    context = DataContext.get_current().copy()
-    submitter = Submitter(context)
-    pieces = []
-    for start, stop in spans(block.num_rows, count or block_count(block.nbytes, submitter)):
-        part = compact(block.slice(start, stop - start))
-        pieces.append(Piece(submitter.put(part), 0, *BlockInfo.of(part)))
-    return MaterializedDataset(Stored(pieces), context)
 
 
 def read_csv(
