@@ -448,13 +448,14 @@ def test_a_full_disk_names_the_file_and_spares_earlier_checkpoints(run, monkeypa
 
 
 @local_only
-def test_a_journal_is_read_past_torn_lines_and_records_of_later_releases(run):
+def test_a_journal_is_read_past_torn_lines_and_records_of_later_releases(run, caplog):
     line = '{"kind": "state", "at": 1, "state": "RUNNING", "attempt": 1, "new": 1}\n'
     others = '{"kind": "new", "at": 2, "attempt": 1}\n{"kind": "report"}\n[]\n'
     for text in (line + others + line[:20], line.replace("RUNNING", "FINISHED")):
         with opened(run) as folder:
             folder.journal_file.write(text.encode())
     assert [entry.state for entry in result_of(run).timeline] == ["RUNNING", "FINISHED"]
+    assert "Skipped 3 unreadable line(s)" in caplog.text
 
 
 def test_a_run_that_is_neither_over_nor_live_reads_as_aborted(run):

@@ -14,6 +14,7 @@ Readers pass over the kinds and keys that they don't know.
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -26,6 +27,8 @@ from sunglint.train._lock import is_live
 from sunglint.train._metrics import Metrics
 from sunglint.train._states import State
 from sunglint.train._storage import JOURNAL
+
+logger = logging.getLogger("sunglint.train")
 
 Record = dict[str, Any]
 
@@ -140,14 +143,24 @@ def _fault(record: Record) -> Fault | None:
 
 
 def records(folder: Location) -> Iterator[Record]:
+    unreadable = 0
     for part in parts(folder / JOURNAL):
         for line in part.lines():
             try:
                 record = json.loads(line)
             except ValueError:
-                continue  # A kill or a full disk cut this line short.
+                # A last line with no end may be one that a live run is writing.
+                unreadable += line.endswith(b"\n") and not line.isspace()
+                continue
             if _is_sound(record):
                 yield record
+            else:
+                unreadable += 1
+    if unreadable:
+        logger.warning(
+            "Skipped %d unreadable line(s) of %s. A kill or a full disk can cut a line short.",
+            *(unreadable, folder / JOURNAL),
+        )
 
 
 def _is_sound(record: Any) -> bool:
