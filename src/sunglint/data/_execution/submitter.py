@@ -22,6 +22,7 @@ from sunglint.core.shared_storage import require_shared_folder
 from sunglint.core.strategies import NodeAffinitySchedulingStrategy
 from sunglint.data._execution.allocation import Capacity
 from sunglint.data._execution.errors import explained
+from sunglint.data._execution.figures import Snapshot
 from sunglint.data._plan.compute import Request
 from sunglint.data.context import DataContext
 from sunglint.exceptions import RayError, RayTaskError
@@ -34,6 +35,7 @@ logger = logging.getLogger("sunglint.data")
 NO_RESOURCES = Request({"num_cpus": 0})
 _FIRST_WARNING_S = 30.0
 _LIMITED = {"cpu": "CPU", "gpu": "GPU", "memory": "memory"}
+_BLOCKS_PER_CPU = 8
 _DEFAULT_BUDGET = 512 * 2**20
 
 _live: weakref.WeakSet[Submitter] = weakref.WeakSet()
@@ -47,7 +49,16 @@ class ExecutionTimeoutError(RayError, TimeoutError):
 class Submitter:
     """Serves one execution of one dataset."""
 
-    def __init__(self, context: DataContext, lent_cpus: float = 0) -> None:
+    def __init__(
+        self,
+        context: DataContext,
+        lent_cpus: float = 0,
+        name: str | None = None,
+        last_run: list[Snapshot] | None = None,
+    ) -> None:
+        self.name = name
+        self.last_run = [] if last_run is None else last_run
+        """Where the execution leaves its figures, in place of any earlier ones."""
         self.context = context._checked()
         self.selector = Selector.parse(self.context.execution_options.label_selector)
         self.engine = session.engine()
@@ -87,6 +98,15 @@ class Submitter:
         store = self.capacity.total.get("object_store_memory")
         default = store / 2 if store else _DEFAULT_BUDGET
         return int(self.context._limits.get("object_store_memory", default))
+
+    @property
+    def block_bytes(self) -> int:
+        """The size of a full block: small enough for each CPU to have several in the budget."""
+        context = self.context
+        if context.target_max_block_size is None:
+            return context._block_bytes
+        fits = self.memory_budget // (_BLOCKS_PER_CPU * self.capacity.parallelism)
+        return min(context.target_max_block_size, max(fits, context.target_min_block_size))
 
     def task(
         self,

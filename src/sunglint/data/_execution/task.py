@@ -2,12 +2,32 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from sunglint.data._blocks.block import Block, BlockInfo, compact, resize
 from sunglint.data._plan.step import Reader, Step
 from sunglint.data.context import DataContext
+
+
+class TaskInfo(NamedTuple):
+    """Which of an operator's tasks is running. Only `attempt` differs in a retry."""
+
+    operator: str = ""
+    number: int = 0
+    attempt: int = 0
+    files: tuple[str, ...] = ()
+    first_row: int | None = None
+    """How many rows the operator's earlier tasks were given. None in a read that cannot tell."""
+
+
+_running: contextvars.ContextVar[TaskInfo] = contextvars.ContextVar("data_task")
+
+
+def current_task() -> TaskInfo:
+    """For a step's `apply`, and for a partition's `read`."""
+    return _running.get(TaskInfo())
 
 
 class Program(NamedTuple):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -12,6 +13,7 @@ from sunglint.data._arguments import whole_number
 from sunglint.data._blocks.block import Piece, count_rows, widen
 from sunglint.data._blocks.schema import Schema
 from sunglint.data._execution.executor import execute
+from sunglint.data._execution.figures import Snapshot
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._plan.nodes import (
     Limit,
@@ -20,6 +22,8 @@ from sunglint.data._plan.nodes import (
     Read,
     Stored,
     Summary,
+    Union,
+    Within,
 )
 from sunglint.data.context import DataContext
 
@@ -32,6 +36,12 @@ class DatasetBase:
         self._plan = plan
         self._context = context
         self._known_schema: pa.Schema | None = None
+        self._name: str | None = None
+        self._last_run: list[Snapshot] = []
+        """The figures of the latest execution, or of the one that materialised this, if any."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last_run": []}
 
     @property
     def context(self) -> DataContext:
@@ -48,30 +58,46 @@ class DatasetBase:
             Dataset,  # It is made of the classes that derive from this.
         )
 
-        return Dataset(plan, self._context.copy())
+        derived = Dataset(plan, self._context.copy())
+        derived._name = self._name
+        return derived
+
+    def _operand(self, other: object, call: str) -> Node:
+        """The plan of a dataset that is to be combined with this one. It keeps its own settings."""
+        if not isinstance(other, DatasetBase):
+            raise TypeError(f"{call} takes Datasets, and was given a {type(other).__name__}.")
+        if other._context == self._context or isinstance(other._plan, Stored):
+            return other._plan
+        return Within(other._plan, other._context.copy())
 
     def _holding(self, pieces: list[Piece]) -> MaterializedDataset:
         from sunglint.data.dataset import MaterializedDataset
 
         kept = [piece for piece in pieces if piece.rows] or pieces[:1]
-        return MaterializedDataset(Stored(kept), self._context.copy())
+        holder = MaterializedDataset(Stored(kept), self._context.copy())
+        holder._name, holder._last_run = self._name, [*self._last_run]
+        return holder
+
+    def _submitter(self, lent_cpus: float = 0) -> Submitter:
+        """For one execution, whose figures this dataset will keep."""
+        return Submitter(self._context, lent_cpus, self._name, self._last_run)
 
     def _execute(self, lent_cpus: float = 0) -> Pieces:
-        return execute(self._plan, Submitter(self._context, lent_cpus))
+        return execute(self._plan, self._submitter(lent_cpus))
 
     def _summary(self, node: Node, lent_cpus: float = 0) -> Summary:
         if isinstance(node, Read):
             return node.source.summary(Submitter(self._context, lent_cpus), node.request)
         if isinstance(node, Stored):
-            schemas = [piece.schema for piece in node.pieces]
-            try:
-                schema = functools.reduce(widen, schemas) if schemas else None
-            except ValueError:
-                schema = schemas[0]  # As for a dataset that has not run.
-            return Summary(count_rows(node.pieces), schema)
+            return Summary(count_rows(node.pieces), _widest([p.schema for p in node.pieces]))
         if isinstance(node, Limit):
             rows, schema = self._summary(node.input, lent_cpus)
             return Summary(None if rows is None else min(rows, node.rows), schema)
+        if isinstance(node, Within):
+            return DatasetBase(node.input, node.context)._summary(node.input, lent_cpus)
+        if isinstance(node, Union):
+            counts, schemas = zip(*(self._summary(n, lent_cpus) for n in node.inputs), strict=True)
+            return Summary(None if None in counts else sum(counts), _widest(schemas))
         return Summary()
 
     def _schema(self, lent_cpus: float) -> Schema | None:
@@ -84,3 +110,12 @@ class DatasetBase:
                     if piece.rows:
                         break
         return Schema(self._known_schema) if self._known_schema else None
+
+
+def _widest(schemas: Sequence[pa.Schema | None]) -> pa.Schema | None:
+    if not schemas or any(schema is None for schema in schemas):
+        return None
+    try:
+        return functools.reduce(widen, schemas)
+    except ValueError:
+        return schemas[0]  # As for a dataset that has not run.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ _DEFAULT_RETRIES = 3
 _PASSED_ON = frozenset(
     {"num_cpus", "num_gpus", "memory", "resources", "accelerator_type", "runtime_env"}
     | {"label_selector", "fallback_strategy", "scheduling_strategy", "max_calls"}
+    | {"max_concurrency"}
 )
 
 
@@ -31,7 +32,12 @@ class TaskPoolStrategy:
 
 
 class ActorPoolStrategy:
-    """Run a class on a pool of actors: `size` of them, or from `min_size` up to `max_size`."""
+    """Run a class on a pool of actors: `size` of them, or from `min_size` up to `max_size`.
+
+    The pool grows while work waits for it, and gives up actors that stay idle. An actor works on
+    `max_concurrent_calls_per_actor` inputs at once, but only one thread is in the class's code at
+    a time unless `enable_true_multi_threading` is set.
+    """
 
     def __init__(
         self,
@@ -41,9 +47,12 @@ class ActorPoolStrategy:
         max_size: int | None = None,
         initial_size: int | None = None,
         max_tasks_in_flight_per_actor: int | None = None,
-        **others: Any,
+        max_num_output_bytes_per_actor: int | None = None,
+        max_num_outputs_per_actor: int | None = None,
+        max_input_bytes_per_actor: int | None = None,
+        max_concurrent_calls_per_actor: int | None = None,
+        enable_true_multi_threading: bool | None = None,
     ) -> None:
-        refuse("ActorPoolStrategy", **others)
         if size is not None:
             if (min_size, max_size, initial_size) != (None, None, None):
                 raise ValueError("Give either size, or min_size, max_size and initial_size.")
@@ -62,6 +71,19 @@ class ActorPoolStrategy:
         self.max_tasks_in_flight_per_actor = optional_number(
             max_tasks_in_flight_per_actor, "max_tasks_in_flight_per_actor"
         )
+        self.max_num_output_bytes_per_actor = optional_number(
+            max_num_output_bytes_per_actor, "max_num_output_bytes_per_actor"
+        )
+        self.max_num_outputs_per_actor = optional_number(
+            max_num_outputs_per_actor, "max_num_outputs_per_actor"
+        )
+        self.max_input_bytes_per_actor = optional_number(
+            max_input_bytes_per_actor, "max_input_bytes_per_actor"
+        )
+        self.max_concurrent_calls_per_actor = optional_number(
+            max_concurrent_calls_per_actor, "max_concurrent_calls_per_actor"
+        )
+        self.enable_true_multi_threading = bool(enable_true_multi_threading)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ActorPoolStrategy) and vars(self) == vars(other)
@@ -106,6 +128,10 @@ class Request:
     options: Mapping[str, Any] = field(default_factory=dict)
     retries: int = _DEFAULT_RETRIES
     """How often one input is tried again after its worker has died."""
+    retry_on: bool | tuple[type[BaseException], ...] = False
+    """Which errors of the user's function are tried again too."""
+    more_options: Callable[[], Mapping[str, Any]] | None = None
+    """Called for each task or actor, to give options that replace the others."""
 
     @classmethod
     def parse(
@@ -114,13 +140,21 @@ class Request:
         given = {name: value for name, value in (extra or {}).items() if value is not None}
         given |= {name: value for name, value in named.items() if value is not None}
         on_actors = isinstance(compute, ActorPoolStrategy)
+        more_options = given.pop("ray_remote_args_fn", None)
+        if more_options is not None and not callable(more_options):
+            raise TypeError(f"ray_remote_args_fn must be a function, not {more_options!r}.")
+        retry_on = given.pop("retry_exceptions", False)
+        Options().updated(Kind.TASK, {"retry_exceptions": retry_on})
         Options().updated(Kind.ACTOR if on_actors else Kind.TASK, given)
         retries = given.pop("max_task_retries" if on_actors else "max_retries", _DEFAULT_RETRIES)
+        given.pop("max_restarts", None)  # A pool replaces its dead actors anyway.
         refuse(call, **{name: given.pop(name) for name in sorted(given.keys() - _PASSED_ON)})
         if given.get("num_cpus") == 1 and not given.get("num_gpus"):
             # The default, which must compare equal to it for operators to fuse.
             del given["num_cpus"]
-        return cls(given, 2**62 if retries in (-1, math.inf) else retries)
+        retries = 2**62 if retries in (-1, math.inf) else retries
+        retry_on = retry_on if isinstance(retry_on, bool) else tuple(retry_on)
+        return cls(given, retries, retry_on, more_options)
 
     @property
     def cpus(self) -> float:

@@ -15,6 +15,7 @@ from sunglint.data._plan.step import Columns, Reader, Step
 
 if TYPE_CHECKING:
     from sunglint.data._execution.submitter import Submitter
+    from sunglint.data.context import DataContext
 
 Pieces = Generator[Piece, None, None]
 
@@ -30,6 +31,8 @@ class Partition(NamedTuple):
     files: tuple[str, ...] = ()
     inputs: Sequence[Piece] = ()
     """Stored rows, which the task is given as the arguments of `read`."""
+    whole: bool = False
+    """The blocks that `read` yields are neither joined nor cut."""
 
 
 class Summary(NamedTuple):
@@ -126,19 +129,46 @@ class Exchange:
     request: Request = field(default_factory=Request)
 
 
-Node = Read | Scan | Stored | Map | Limit | Exchange
+@dataclass(frozen=True, eq=False)
+class Union:
+    inputs: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Mix:
+    inputs: tuple[Node, ...]
+    weights: tuple[float, ...]
+    stops_on_shortest: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Zip:
+    inputs: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Within:
+    """Its input's rows, made under the settings of the dataset that the input came from."""
+
+    input: Node
+    context: DataContext
+
+
+Unary = Map | Limit | Within
+Nary = Exchange | Union | Mix | Zip
+Node = Read | Scan | Stored | Unary | Nary
 
 
 def inputs_of(node: Node) -> tuple[Node, ...]:
-    if isinstance(node, Exchange):
+    if isinstance(node, Nary):
         return node.inputs
-    return (node.input,) if isinstance(node, Map | Limit) else ()
+    return (node.input,) if isinstance(node, Unary) else ()
 
 
 def with_inputs(node: Node, inputs: Sequence[Node]) -> Node:
-    if isinstance(node, Exchange):
+    if isinstance(node, Nary):
         return replace(node, inputs=tuple(inputs))
-    return replace(node, input=inputs[0]) if isinstance(node, Map | Limit) else node
+    return replace(node, input=inputs[0]) if isinstance(node, Unary) else node
 
 
 def name_of(node: Node) -> str:
@@ -155,6 +185,17 @@ def name_of(node: Node) -> str:
             return node.work.name
         case Stored():
             return "Materialized"
+        case Union() | Mix() | Zip() | Within():
+            return type(node).__name__
+
+
+def walk(node: Node) -> list[Node]:
+    """All of a plan's nodes, each after its inputs."""
+    found, pending = [], [node]
+    while pending:
+        found.append(pending.pop())
+        pending += inputs_of(found[-1])
+    return found[::-1]
 
 
 def chain(node: Node) -> list[Node]:
