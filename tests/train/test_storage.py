@@ -13,7 +13,7 @@ import fsspec
 import pytest
 
 from sunglint import train
-from sunglint.train._uris import scrub, without_secrets
+from sunglint.core.uris import scrub, without_secrets
 from sunglint.train.data_parallel_trainer import DataParallelTrainer
 from sunglint.util import state
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from sunglint.cli.errors import CommandError
 from sunglint.cli.output import Row, note, printable
+from sunglint.core.uris import is_uri
 from sunglint.history import folders
 from sunglint.history.reader import History, HistoryError
 from sunglint.train._catalog import find_index, observe_checkpoints, require_index
@@ -18,7 +19,6 @@ from sunglint.train._growing_file import parts
 from sunglint.train._location import Location
 from sunglint.train._storage import LOGS, log_file
 from sunglint.train._story import ENDS, Attempt, Story, records
-from sunglint.train._uris import is_uri
 
 _DEFAULT_STORAGE = "~/ray_results"
 

@@ -8,12 +8,12 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from sunglint.core import session
+from sunglint.core.uris import scrub
 from sunglint.history.events import LibraryEvent
 from sunglint.train._callback_manager import BuiltInCallback
 from sunglint.train._metrics import Metrics, storable
 from sunglint.train._states import State, TrainControllerState
 from sunglint.train._story import Record, Story
-from sunglint.train._uris import scrub
 from sunglint.train.callback import TrainRunContext, UserCallback, WorkerGroupCallback
 
 if TYPE_CHECKING:

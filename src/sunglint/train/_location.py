@@ -18,7 +18,8 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 from urllib.parse import quote
 
-from sunglint.train import _files, _uris
+from sunglint.core import uris
+from sunglint.train import _files
 
 _OBJECT_STORES = frozenset({"s3", "s3a", "gcs", "gs", "abfs", "az"})
 _TRANSFERS = 8
@@ -68,11 +69,11 @@ class Location:
         text, uri = check_path(path, what), None
         if text.startswith("file://"):
             text = text.removeprefix("file://")
-        elif _uris.is_uri(text) and filesystem is None:
-            uri = _uris.without_secrets(text)
-            filesystem, text = _uris.resolve(text, what)
-        elif _uris.is_uri(text):
-            text = _uris.path_in(text)
+        elif uris.is_uri(text) and filesystem is None:
+            uri = uris.without_secrets(text)
+            filesystem, text = uris.resolve(text, what)
+        elif uris.is_uri(text):
+            text = uris.path_in(text)
         if (remote := check_filesystem(filesystem, f"The filesystem of {what}")) is None:
             return cls(os.path.abspath(os.path.expanduser(text)))
         return cls(text.rstrip("/") or text, remote, uri)

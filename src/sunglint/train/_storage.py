@@ -8,7 +8,8 @@ import re
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from sunglint.train import _files, _uris
+from sunglint.core import uris
+from sunglint.train import _files
 from sunglint.train._checkpoint import Checkpoint
 from sunglint.train._location import Location, check_filesystem, check_path
 
@@ -31,7 +32,7 @@ def check_storage_path(path: Any, filesystem: Any) -> str:
     """`path`, made absolute if it is local. No server is asked."""
     text = check_path(path, "storage_path")
     is_remote = check_filesystem(filesystem, "storage_filesystem") is not None
-    if is_remote or (_uris.is_uri(text) and not text.startswith("file://")):
+    if is_remote or (uris.is_uri(text) and not text.startswith("file://")):
         return text
     return Location.parse(text).path
 
