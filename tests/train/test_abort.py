@@ -15,7 +15,7 @@ import sunglint
 from sunglint import train
 from sunglint.exceptions import RayActorError, TaskCancelledError
 from sunglint.train import Fault, Result
-from sunglint.train._signals import SignalGate
+from sunglint.train._controller.signals import SignalGate
 from sunglint.train.callback import ControllerCallback
 from sunglint.util import placement_group, placement_group_table
 from sunglint.util.state import list_actors
@@ -155,7 +155,7 @@ def test_an_interrupt_that_loses_the_placement_groups_handle_leaves_nothing_rese
         raise KeyboardInterrupt
 
     made = []
-    monkeypatch.setattr("sunglint.train._reservation.placement_group", interrupted)
+    monkeypatch.setattr("sunglint.train._scaling.reservation.placement_group", interrupted)
     with pytest.raises(KeyboardInterrupt):
         fit(lambda: None)
     assert [placement_group_table(group)["state"] for group in made] == ["REMOVED"]

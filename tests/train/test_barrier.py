@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sunglint.train import WorkerGroupError
-from sunglint.train._barrier import Barrier, ranks_ahead
-from sunglint.train._messages import Call, Line, Meet, Report
-from sunglint.train._report_queue import ReportQueue
-from sunglint.train._stalls import Reminder, StallClock
+from sunglint.train._group.barrier import Barrier, ranks_ahead
+from sunglint.train._group.report_queue import ReportQueue
+from sunglint.train._group.stalls import Reminder, StallClock
+from sunglint.train._worker.messages import Call, Line, Meet, Report
 
 quick = settings(max_examples=60, derandomize=True, deadline=None)
 

@@ -13,8 +13,8 @@ import pytest
 from sunglint import train
 from sunglint.core.ray_alias import MOVED_PACKAGES
 from sunglint.train import ControllerError, Fault, callback
-from sunglint.train._callback_manager import BuiltInCallback, CallbackManager
 from sunglint.train._errors import full_text
+from sunglint.train._hooks.manager import BuiltInCallback, CallbackManager
 from sunglint.train.backend import Backend, BackendConfig
 from sunglint.train.callback import ControllerCallback, TrainContextCallback
 

@@ -108,7 +108,7 @@ def on_warning(monkeypatch, text, action):
         return True
 
     actions = [action]
-    monkeypatch.setattr("sunglint.train._reservation.FIRST_WARNING_S", 0.05)
+    monkeypatch.setattr("sunglint.train._scaling.reservation.FIRST_WARNING_S", 0.05)
     monkeypatch.setattr(logging.getLogger("sunglint.train"), "filters", [act_once])
 
 
@@ -153,8 +153,8 @@ def test_below_its_least_size_a_run_says_why_it_waits_and_then_takes_all_that_fi
 def test_resources_that_only_looked_free_do_not_hold_a_run_up(cluster, run, monkeypatch):
     other = placement_group([WHOLE_NODE])
     assert other.wait()
-    monkeypatch.setattr("sunglint.train._scaler._GRANT_S", 0.05)
-    monkeypatch.setattr("sunglint.train._scaling.ScalingPolicy.room", lambda *_: 3)
+    monkeypatch.setattr("sunglint.train._scaling.scaler._GRANT_S", 0.05)
+    monkeypatch.setattr("sunglint.train._scaling.policy.ScalingPolicy.room", lambda *_: 3)
     slow = {"elastic_resize_monitor_interval_s": 600}
     try:
         assert run(through_attempts(1), Script(), (1, 3), **slow).return_value == [1]
@@ -200,7 +200,7 @@ def test_a_peers_error_is_judged_once_a_silent_ranks_fate_is_known(
             psutil.Process(script.reports[0][1]["pid"]).resume()
 
     frozen, script = tmp_path / "frozen", Script(freeze_rank_one)
-    monkeypatch.setattr("sunglint.train._worker_group._ROLL_CALL_S", 0.05)
+    monkeypatch.setattr("sunglint.train._group.worker_group._ROLL_CALL_S", 0.05)
     on_warning(monkeypatch, "There is no answer from rank", settle)
     if is_lost:
         assert run(loop, script, (1, 2), label_selector=A_THEN_B).return_value == "alone"

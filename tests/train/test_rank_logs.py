@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from sunglint import train
-from sunglint.train._growing_file import parts
-from sunglint.train._storage import log_file
+from sunglint.train._storage.growing_file import parts
+from sunglint.train._storage.layout import log_file
 from sunglint.train.data_parallel_trainer import DataParallelTrainer
 
 pytestmark = pytest.mark.usefixtures("shared_session")

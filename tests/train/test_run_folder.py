@@ -17,10 +17,12 @@ import fsspec
 import numpy as np
 import pytest
 
-from sunglint.train import Checkpoint, CheckpointConfig, Result, _growing_file, _index, _lock
-from sunglint.train._location import Location
-from sunglint.train._run_folder import RunFolder
-from sunglint.train._storage import Storage, Upload, log_file
+from sunglint.train import Checkpoint, CheckpointConfig, Result
+from sunglint.train._storage import growing_file, lock
+from sunglint.train._storage.index import PAGE, PAGE_ENTRIES
+from sunglint.train._storage.layout import Storage, Upload, log_file
+from sunglint.train._storage.location import Location
+from sunglint.train._storage.run_folder import RunFolder
 
 FOLDERS = Path(__file__).parent / "run_folders"
 
@@ -144,7 +146,7 @@ def killed_after(allowed):
 def test_a_commit_cut_short_at_any_step_leaves_the_old_checkpoint_or_the_new(
     run, name, driver_survives, monkeypatch
 ):
-    monkeypatch.setattr(_index, "PAGE_ENTRIES", 1)
+    monkeypatch.setattr("sunglint.train._storage.index.PAGE_ENTRIES", 1)
     seen = set()
     for allowed in itertools.count():
         run.folder.remove()
@@ -162,7 +164,7 @@ def test_a_commit_cut_short_at_any_step_leaves_the_old_checkpoint_or_the_new(
         assert contents(result.checkpoint) == {"a": text, "b": text}
         with opened(run) as folder:
             assert contents(folder.latest) == {"a": text, "b": text}
-            visible = [each for each in names(run) if not each.startswith(_index.PAGE)]
+            visible = [each for each in names(run) if not each.startswith(PAGE)]
             assert visible == [name or os.path.basename(folder.latest.path)]
     assert seen == {"old", "new"}
 
@@ -308,7 +310,7 @@ def test_the_index_stays_small_however_many_checkpoints_are_kept(run, monkeypatc
             save(folder, str(score), score=score)
     assert kept(run) == [str(score) for score in range(50, 200)]
     stored = json.loads((run.folder / "run.json").read())
-    assert len(stored["checkpoints"]) <= _index.PAGE_ENTRIES
+    assert len(stored["checkpoints"]) <= PAGE_ENTRIES
     assert [name for name in names(run) if name[0] == "."] == sorted(stored["pages"])
 
 
@@ -326,8 +328,8 @@ def test_two_live_runs_cannot_share_a_folder(run):
     with opened(run):
         with pytest.raises(RuntimeError, match="Another live run"):
             opened(run)
-        assert _lock.is_live(run.folder)
-    assert not _lock.is_live(run.folder)
+        assert lock.is_live(run.folder)
+    assert not lock.is_live(run.folder)
 
 
 @pytest.mark.parametrize("kind", ["local", "s3"])
@@ -337,8 +339,9 @@ def test_a_killed_runs_folder_is_free_at_once_even_if_a_child_of_it_lives(
     path = str(tmp_path) if kind == "local" else request.getfixturevalue("s3").new_uri()
     program = (
         "import os, sys\n"
-        "from sunglint.train import CheckpointConfig, _run_folder, _storage\n"
-        "folder = _run_folder.RunFolder(_storage.Storage(sys.argv[1], 'run'), CheckpointConfig())\n"
+        "from sunglint.train import CheckpointConfig\n"
+        "from sunglint.train._storage import layout, run_folder\n"
+        "folder = run_folder.RunFolder(layout.Storage(sys.argv[1], 'run'), CheckpointConfig())\n"
         "if os.fork() == 0: print(flush=True)\n"
         "os.read(0, 1)\n"
         "os._exit(0)\n"
@@ -356,8 +359,8 @@ def test_a_killed_runs_folder_is_free_at_once_even_if_a_child_of_it_lives(
 
 @s3_only
 def test_a_run_on_another_machine_keeps_its_folder_while_it_renews_its_lease(run, monkeypatch):
-    monkeypatch.setattr(_lock, "RENEW_S", 0.02)
-    monkeypatch.setattr(_lock, "_machine", lambda: os.urandom(8).hex())
+    monkeypatch.setattr(lock, "RENEW_S", 0.02)
+    monkeypatch.setattr(lock, "_machine", lambda: os.urandom(8).hex())
     with opened(run) as folder:
         with pytest.raises(RuntimeError, match=rf"Another live run \(process {os.getpid()} on "):
             opened(run)
@@ -369,9 +372,9 @@ def test_a_run_on_another_machine_keeps_its_folder_while_it_renews_its_lease(run
 def test_a_frozen_run_loses_its_folder_and_can_change_nothing_when_it_wakes(
     run, machine, monkeypatch
 ):
-    monkeypatch.setattr(_lock._Lease, "_renew", lambda self: None)
-    monkeypatch.setattr(_lock, "EXPIRE_S", 0)
-    monkeypatch.setattr(_lock, "_machine", machine)
+    monkeypatch.setattr(lock._Lease, "_renew", lambda self: None)
+    monkeypatch.setattr(lock, "EXPIRE_S", 0)
+    monkeypatch.setattr(lock, "_machine", machine)
     with opened(run, num_to_keep=1) as frozen:
         save(frozen, "before")
         with opened(run) as successor:
@@ -390,7 +393,7 @@ def test_of_two_runs_that_find_a_folder_free_at_once_one_withdraws(run, monkeypa
             monkeypatch.undo()
             rival.enter_context(opened(run))
 
-        monkeypatch.setattr(_lock._Lease, "_outwait", let_a_rival_in)
+        monkeypatch.setattr(lock._Lease, "_outwait", let_a_rival_in)
         with pytest.raises(RuntimeError, match="at the same moment"):
             opened(run)
 
@@ -468,16 +471,16 @@ def test_a_run_that_is_neither_over_nor_live_reads_as_aborted(run):
 
 
 def test_a_log_grows_across_parts_and_writers_and_arrives_unasked(run, monkeypatch, eventually):
-    monkeypatch.setattr(_growing_file, "PART_BYTES", 6)
-    monkeypatch.setattr(_growing_file, "SEND_AFTER_S", 0.01)
+    monkeypatch.setattr(growing_file, "PART_BYTES", 6)
+    monkeypatch.setattr(growing_file, "SEND_AFTER_S", 0.01)
     file, said = run.folder / "logs/attempt-1/rank-0.log", b""
     for _ in range(2):
-        with contextlib.closing(_growing_file.GrowingFile(log_file(run.folder, 1, 0))) as log:
+        with contextlib.closing(growing_file.GrowingFile(log_file(run.folder, 1, 0))) as log:
             for line in (b"one\n", b"two\n", b"3\n"):
                 log.write(line)
                 said += line
                 eventually(
-                    lambda said=said: said == b"".join(p.read() for p in _growing_file.parts(file))
+                    lambda said=said: said == b"".join(p.read() for p in growing_file.parts(file))
                 )
 
 
@@ -485,7 +488,7 @@ def test_a_log_grows_across_parts_and_writers_and_arrives_unasked(run, monkeypat
 def test_what_a_log_cannot_store_is_warned_of_once_and_stored_later(run, caplog):
     run.folder.make_folder()
     (run.folder / "logs").write(b"in the way")
-    with contextlib.closing(_growing_file.GrowingFile(log_file(run.folder, 1, 0))) as log:
+    with contextlib.closing(growing_file.GrowingFile(log_file(run.folder, 1, 0))) as log:
         log.write(b"one\n")
         log.write(b"two\n")
         (run.folder / "logs").remove()

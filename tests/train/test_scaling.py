@@ -11,8 +11,8 @@ from sunglint.core import pickling
 from sunglint.core.engine import NodeInfo
 from sunglint.core.labels import NODE_ID, Selector
 from sunglint.train import PreemptionError, PreemptionInfo, ScalingConfig
-from sunglint.train._preemption import UNKNOWN_NOTICE_S, last_moment, notice
-from sunglint.train._scaling import NoopDecision, ScalingPolicy
+from sunglint.train._scaling.policy import NoopDecision, ScalingPolicy
+from sunglint.train._scaling.preemption import UNKNOWN_NOTICE_S, last_moment, notice
 
 STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from sunglint import train
 from sunglint.core import session
-from sunglint.train._on_node import run_on_nodes
+from sunglint.train._group.on_node import run_on_nodes
 from sunglint.train.backend import Backend
 from sunglint.train.callback import WorkerCallback, WorkerGroupCallback
 from sunglint.train.data_parallel_trainer import DataParallelTrainer
@@ -65,8 +65,8 @@ def when_warned(monkeypatch):
 def test_a_slow_rank_is_waited_for_and_shown_with_its_stack(
     fit, tmp_path, monkeypatch, when_warned
 ):
-    monkeypatch.setattr("sunglint.train._watchdog._FIRST_LOOK_S", 0.05)
-    monkeypatch.setattr("sunglint.train._watchdog._FIRST_WARNING_S", 0.1)
+    monkeypatch.setattr("sunglint.train._group.watchdog._FIRST_LOOK_S", 0.05)
+    monkeypatch.setattr("sunglint.train._group.watchdog._FIRST_WARNING_S", 0.1)
     seen = when_warned(["in dawdle"], (tmp_path / "go").touch)
 
     def loop():
@@ -83,7 +83,7 @@ def test_a_slow_rank_is_waited_for_and_shown_with_its_stack(
 def test_a_slow_upload_is_shown_with_its_stack_while_training_goes_on(
     fit, tmp_path, monkeypatch, when_warned
 ):
-    monkeypatch.setattr("sunglint.train._watchdog._SLOW_UPLOAD_S", 0.05)
+    monkeypatch.setattr("sunglint.train._group.watchdog._SLOW_UPLOAD_S", 0.05)
     seen = when_warned(["Its upload is at", "in dawdle"], (tmp_path / "go").touch)
 
     def upload(checkpoint, name):
@@ -104,7 +104,7 @@ def test_a_slow_upload_is_shown_with_its_stack_while_training_goes_on(
 def test_a_stall_shows_each_rank_even_one_that_is_stuck_in_c_or_frozen(
     fit, tmp_path, monkeypatch, when_warned
 ):
-    monkeypatch.setattr("sunglint.train._watchdog._ANSWER_S", 0.3)
+    monkeypatch.setattr("sunglint.train._group.watchdog._ANSWER_S", 0.3)
     os.mkfifo(gate := tmp_path / "gate")
 
     def read_with_the_gil():

@@ -16,9 +16,8 @@ from sunglint.train import (
     PreemptionInfo,
     WorkerGroupError,
 )
-from sunglint.train._failure_policy import FailurePolicy, Verdict
-from sunglint.train._faults import blame
-from sunglint.train._state_machine import (
+from sunglint.train._controller.failure_policy import FailurePolicy, Verdict
+from sunglint.train._controller.state_machine import (
     COMMANDS,
     TRANSITIONS,
     Command,
@@ -27,6 +26,7 @@ from sunglint.train._state_machine import (
     Interrupted,
     RunStateMachine,
 )
+from sunglint.train._faults import blame
 from sunglint.train.callback import FailureDecision, ResizeDecision, State
 
 SIZE = ResizeDecision(2, {"CPU": 1})

@@ -133,7 +133,7 @@ def test_a_worker_has_torchs_environment_its_own_samples_and_only_loopback_ports
 def test_reporting_from_one_rank_while_another_trains_on_is_an_error(
     shared_session, fit, monkeypatch
 ):
-    monkeypatch.setattr("sunglint.train._watchdog._FIRST_LOOK_S", 0.1)
+    monkeypatch.setattr("sunglint.train._group.watchdog._FIRST_LOOK_S", 0.1)
 
     def loop():
         network, optimizer = make_model()
@@ -152,8 +152,8 @@ def test_reporting_from_one_rank_while_another_trains_on_is_an_error(
 def test_a_slow_rank_that_has_received_more_than_others_sent_is_no_deadlock(
     shared_session, fit, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr("sunglint.train._watchdog._FIRST_LOOK_S", 0.05)
-    monkeypatch.setattr("sunglint.train._watchdog._FIRST_WARNING_S", 0)
+    monkeypatch.setattr("sunglint.train._group.watchdog._FIRST_LOOK_S", 0.05)
+    monkeypatch.setattr("sunglint.train._group.watchdog._FIRST_WARNING_S", 0)
     noticed = tmp_path / "noticed"
 
     def dawdle():

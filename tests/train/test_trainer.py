@@ -311,7 +311,7 @@ def test_the_history_tells_whose_fault_each_failure_was_and_each_traceback_is_sh
 def test_a_failure_policy_that_raises_ends_the_run_errored_with_nothing_held(
     fit, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr("sunglint.train._failure_policy.FailurePolicy.decide", None)
+    monkeypatch.setattr("sunglint.train._controller.failure_policy.FailurePolicy.decide", None)
     with pytest.raises(WorkerGroupError, match="ZeroDivisionError") as info:
         fit(lambda: 1 / 0, max_failures=-1)
     assert "Sunglint's own code (TypeError)" in info.value.__notes__[0]

@@ -12,7 +12,7 @@ from sunglint.cli.history_options import FormatOption
 from sunglint.cli.output import Format, Row, note, printable, show_rows, show_value, size
 
 if TYPE_CHECKING:
-    from sunglint.train._location import Location
+    from sunglint.train._storage.location import Location
 
 _RUN = ("name", "state", "start_time_ms", "end_time_ms", "attempts", "reports", "checkpoints")
 _ATTEMPT = ("attempt", "start_time_ms", "end_time_ms", "workers", "reports", "outcome", "fault")
@@ -124,7 +124,7 @@ def _spread(
     rows: list[Row], columns: list[str], for_csv: bool = False
 ) -> tuple[list[Row], list[str]]:
     """Give each metric a column. A prefix keeps its name from being ours, or a formula."""
-    from sunglint.train._metrics import flatten
+    from sunglint.train._storage.metric_values import flatten
 
     spread: list[Row] = []
     for row in rows:
@@ -139,7 +139,7 @@ def _spread(
 
 def _metric_cells(metrics: dict[str, Any]) -> dict[str, str]:
     """A table's three decimals would show a learning rate as 0."""
-    from sunglint.train._metrics import flatten
+    from sunglint.train._storage.metric_values import flatten
 
     flat = flatten(metrics).items()
     return {name: f"{value:.6g}" if type(value) is float else str(value) for name, value in flat}

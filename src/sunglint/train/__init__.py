@@ -12,7 +12,11 @@ from sunglint.train._config import (
     RunConfig,
     ScalingConfig,
 )
-from sunglint.train._context import (
+from sunglint.train._errors import ControllerError, TrainingFailedError, WorkerGroupError
+from sunglint.train._faults import Fault, FaultKind
+from sunglint.train._result import Result
+from sunglint.train._scaling.preemption import PreemptionError, PreemptionInfo
+from sunglint.train._worker.context import (
     TrainContext,
     annotate,
     get_all_reported_checkpoints,
@@ -22,16 +26,12 @@ from sunglint.train._context import (
     get_preemption_info,
     report,
 )
-from sunglint.train._errors import ControllerError, TrainingFailedError, WorkerGroupError
-from sunglint.train._faults import Fault, FaultKind
-from sunglint.train._preemption import PreemptionError, PreemptionInfo
-from sunglint.train._report_types import (
+from sunglint.train._worker.report_types import (
     CheckpointConsistencyMode,
     CheckpointUploadMode,
     ReportedCheckpoint,
     ReportedCheckpointStatus,
 )
-from sunglint.train._result import Result
 from sunglint.train.backend import BackendConfig
 from sunglint.train.callback import UserCallback
 

@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from sunglint.train import _files
-from sunglint.train._location import Location
+from sunglint.train._storage import local_files
+from sunglint.train._storage.location import Location
 
 METADATA = ".metadata.json"
 
@@ -50,10 +50,10 @@ class Checkpoint:
         self._require_folder()
         if path is None:
             path = tempfile.mkdtemp(prefix="checkpoint_")
-        target = _files.local_path(path, "path")
-        if not (self._location.is_local and _files.is_within(target, self.path)):
+        target = local_files.local_path(path, "path")
+        if not (self._location.is_local and local_files.is_within(target, self.path)):
             self._location.copy_into(Location(target))
-        elif not _files.is_within(self.path, target):
+        elif not local_files.is_within(self.path, target):
             raise ValueError(f"Cannot copy the checkpoint {self.path} into itself ({target}).")
         return target
 

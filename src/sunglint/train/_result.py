@@ -6,14 +6,14 @@ import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from sunglint.train._catalog import StoredCheckpoint, observe_checkpoints
 from sunglint.train._checkpoint import Checkpoint
-from sunglint.train._location import Location
-from sunglint.train._metrics import Metrics, flatten, merit, score
-from sunglint.train._story import Story, TimelineEntry
+from sunglint.train._storage.catalog import StoredCheckpoint, observe_checkpoints
+from sunglint.train._storage.location import Location
+from sunglint.train._storage.metric_values import Metrics, flatten, merit, score
+from sunglint.train._storage.story import Story, TimelineEntry
 
 if TYPE_CHECKING:
-    from sunglint.train._run_folder import RunFolder
+    from sunglint.train._storage.run_folder import RunFolder
 
 
 class _Table:

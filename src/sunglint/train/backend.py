@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
-    from sunglint.train._worker_group import WorkerGroup
+    from sunglint.train._group.worker_group import WorkerGroup
 
 __all__ = ["Backend", "BackendConfig"]
 

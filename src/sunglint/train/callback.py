@@ -11,15 +11,7 @@ import importlib
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from sunglint.train._hook_arguments import (
-    FailureDecision,
-    TrainingReport,
-    TrainRunContext,
-    WorkerGroupContext,
-    WorkerGroupPollStatus,
-    WorkerStatus,
-)
-from sunglint.train._states import (
+from sunglint.train._controller.states import (
     AbortedState,
     ErroredState,
     FinishedState,
@@ -34,13 +26,21 @@ from sunglint.train._states import (
     State,
     TrainControllerState,
 )
+from sunglint.train._hooks.arguments import (
+    FailureDecision,
+    TrainingReport,
+    TrainRunContext,
+    WorkerGroupContext,
+    WorkerGroupPollStatus,
+    WorkerStatus,
+)
 
 if TYPE_CHECKING:
     from sunglint.train._checkpoint import Checkpoint
     from sunglint.train._config import ScalingConfig
+    from sunglint.train._group.worker_group import Worker, WorkerGroup
     from sunglint.train._result import Result
-    from sunglint.train._scaling import ResizeDecision
-    from sunglint.train._worker_group import Worker, WorkerGroup
+    from sunglint.train._scaling.policy import ResizeDecision
 
 __all__ = [
     "AbortedState",
@@ -232,6 +232,6 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         # Their modules import this one.
         if name in ("ResizeDecision", "Worker", "WorkerGroup"):
-            home = "_scaling" if name == "ResizeDecision" else "_worker_group"
+            home = "_scaling.policy" if name == "ResizeDecision" else "_group.worker_group"
             return getattr(importlib.import_module(f"sunglint.train.{home}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,8 +7,8 @@ import pickle
 from typing import TypeVar
 
 from sunglint.core import pickling
-from sunglint.train._context import call_site, current_run
-from sunglint.train._messages import Call, Meet
+from sunglint.train._worker.context import call_site, current_run
+from sunglint.train._worker.messages import Call, Meet
 
 __all__ = ["barrier", "broadcast_from_rank_zero"]
 

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from sunglint.core import objects, session
 from sunglint.core.refs import ObjectRef
-from sunglint.train._callback_manager import CallbackManager
 from sunglint.train._config import RunConfig, ScalingConfig, check_type, refuse, removed
-from sunglint.train._controller import Controller
+from sunglint.train._controller.shell import Controller
 from sunglint.train._errors import add_note
-from sunglint.train._hook_arguments import TrainRunContext
-from sunglint.train._janitor import janitor
+from sunglint.train._hooks.arguments import TrainRunContext
+from sunglint.train._hooks.manager import CallbackManager
 from sunglint.train._result import Result
-from sunglint.train._run_folder import RunFolder
-from sunglint.train._worker import TrainingLoop
+from sunglint.train._scaling.janitor import janitor
+from sunglint.train._storage.run_folder import RunFolder
+from sunglint.train._worker.actor import TrainingLoop
 from sunglint.train.backend import BackendConfig
 
 if TYPE_CHECKING:

@@ -9,12 +9,12 @@ from typing import Any
 
 from sunglint.core import session
 from sunglint.metrics.definition import Definition
-from sunglint.train._callback_manager import BuiltInCallback
-from sunglint.train._context import get_context
-from sunglint.train._preemption import PreemptionError
+from sunglint.train._hooks.manager import BuiltInCallback
+from sunglint.train._scaling.preemption import PreemptionError
 from sunglint.train._telemetry import definitions as metric
 from sunglint.train._telemetry.instruments import EnumGauge, Level, Tally, Timer
 from sunglint.train._telemetry.progress import Progress
+from sunglint.train._worker.context import get_context
 from sunglint.train.callback import (
     ReportCallback,
     State,

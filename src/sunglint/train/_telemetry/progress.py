@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
-from sunglint.train._states import State
+from sunglint.train._controller.states import State
 
 _TRAINING = (State.RUNNING, State.PREEMPTING)
 _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 1.0, 60.0

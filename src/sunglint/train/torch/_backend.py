@@ -22,14 +22,14 @@ from sunglint.core import session
 from sunglint.core.cluster import get_node_ip_address
 from sunglint.core.resources import check_amount
 from sunglint.train._config import check_type
-from sunglint.train._context import get_context
-from sunglint.train._driver_group import DriverGroup
-from sunglint.train._stacks import CollectiveProbe, watch_collectives
+from sunglint.train._group.driver_group import DriverGroup
+from sunglint.train._worker.context import get_context
+from sunglint.train._worker.stacks import CollectiveProbe, watch_collectives
 from sunglint.train.backend import Backend, BackendConfig
 from sunglint.train.torch._prepare import forget_seed, get_device
 
 if TYPE_CHECKING:
-    from sunglint.train._worker_group import WorkerGroup
+    from sunglint.train._group.worker_group import WorkerGroup
 
 _LOOPBACK = "127.0.0.1"
 _VARIABLES = (

@@ -22,7 +22,7 @@ from torch.utils.data import (
 
 from sunglint.core import device as worker_device
 from sunglint.core import session
-from sunglint.train._context import current_run
+from sunglint.train._worker.context import current_run
 
 logger = logging.getLogger("sunglint.train")
 

@@ -1,0 +1,1 @@
+"""How callbacks' hooks are called, and what they are given."""
