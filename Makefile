@@ -18,7 +18,7 @@ help:
 	@echo 'make lint     run ruff, mypy and import-linter'
 	@echo 'make format   apply what ruff can fix'
 	@echo 'make soak     drive the scheduler through 5,000 random histories, and kill training 100 times'
-	@echo 'make bench    compare with Ray       (ARGS="start core --rounds 5")'
+	@echo 'make bench    compare with the peers (ARGS="start core --rounds 5")'
 	@echo 'make clean    remove the virtual environments and caches'
 
 demo: $(DEMO_VENV)/demo-installed
@@ -46,7 +46,7 @@ soak: $(VENV)/installed
 	SUNGLINT_TEST_EXAMPLES=5000 $(BIN)/pytest --timeout 3600 tests/engines/embedded/test_scheduler_machine.py
 	SUNGLINT_TEST_KILLS=100 $(BIN)/pytest --timeout 3600 -m 'not ray' -s tests/train/test_kills.py
 
-bench: $(VENV)/installed
+bench: $(VENV)/peers-installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
@@ -57,6 +57,12 @@ clean:
 $(VENV)/installed: $(VENV)/versions.txt pyproject.toml
 	$(BIN)/python -m pip install -r $< -e '.[all]' 'ray[default]'
 	$(BIN)/python -m compileall -q src
+	@touch $@
+
+# Daft needs an older Arrow than ours, so it has a folder of its own.
+$(VENV)/peers-installed: $(VENV)/installed
+	$(BIN)/python -m pip install -c $(VENV)/versions.txt polars==2.2.0 huggingface-hub safetensors
+	$(BIN)/python -m pip install --upgrade --target $(VENV)/daft daft==0.7.26
 	@touch $@
 
 $(DEMO_VENV)/demo-installed: $(DEMO_VENV)/versions.txt pyproject.toml

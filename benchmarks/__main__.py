@@ -1,15 +1,16 @@
 """Runs each workload on Sunglint and on its peers, back to back, and prints the ratios."""
 
 import argparse
-import importlib.util
 import json
 import math
 import os
 import subprocess
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from benchmarks import report
+from benchmarks.programs import measure
 from benchmarks.trial import TrialFailed, run_trial
 from benchmarks.workloads import CONTENDERS, WORKLOADS
 
@@ -44,6 +45,15 @@ def parse_arguments():
     return options
 
 
+def download_models(workloads):
+    """Before the network goes. The path stays in the environment, for the programs."""
+    for name in workloads or WORKLOADS:
+        if (download := WORKLOADS[name].download) and measure.DOWNLOAD not in os.environ:
+            from huggingface_hub import hf_hub_download
+
+            os.environ[measure.DOWNLOAD] = hf_hub_download(*download)
+
+
 def move_to_a_private_network():
     """Start this command again under loopback-only, so that every contender runs alike."""
     if not os.environ.get("SUNGLINT_LOOPBACK_ONLY") and _can_isolate():
@@ -53,7 +63,7 @@ def move_to_a_private_network():
 def why_it_cannot_start(contender):
     if contender.needs is None:
         return None
-    if importlib.util.find_spec(contender.needs) is None:
+    if not PathFinder.find_spec(contender.needs, [*sys.path, contender.packages or ""]):
         return f"The package {contender.needs} is not installed"
     if not os.environ.get("SUNGLINT_LOOPBACK_ONLY"):
         return "It is started only under tools/loopback-only, which cannot isolate it here"
@@ -87,6 +97,7 @@ def run_rounds(name, contenders, options):
 
 def main():
     options = parse_arguments()
+    download_models(options.workloads)
     move_to_a_private_network()
     machine = report.describe_machine()
     print(f"{machine}\nRounds: {options.rounds}. {report.LEGEND}")

@@ -2,6 +2,7 @@
 
 import platform
 import statistics
+import sys
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -12,7 +13,8 @@ import sunglint
 from benchmarks.workloads import CONTENDERS, SUNGLINT
 
 # Each gives a column of ratios, where both of its contenders ran.
-COMPARISONS = [(SUNGLINT, "ray"), (SUNGLINT, "pool"), (SUNGLINT, "torchrun"), ("ray-engine", "ray")]
+COMPARISONS = [(SUNGLINT, peer) for peer in CONTENDERS if peer not in (SUNGLINT, "ray-engine")]
+COMPARISONS.append(("ray-engine", "ray"))
 
 LEGEND = (
     "Figures are medians, ± half the range between rounds. "
@@ -29,9 +31,10 @@ def describe_machine():
     process = psutil.Process()
     cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
     versions = [f"Python {platform.python_version()}", f"Sunglint {sunglint.__version__}"]
-    for package in ("Ray", "NumPy", "torch"):
-        with suppress(metadata.PackageNotFoundError):
-            versions.append(f"{package} {metadata.version(package)}")
+    for package in ("Ray", "NumPy", "PyArrow", "torch", "Polars", "Daft"):
+        path = [*sys.path, CONTENDERS["daft"].packages]
+        if found := next(iter(metadata.distributions(name=package, path=path)), None):
+            versions.append(f"{package} {found.version}")
     return (
         f"{processor}, {cores} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB, "
         f"{platform.system()} {platform.release()}. {', '.join(versions)}."

@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.programs import measure
 
 PROGRAMS = Path(__file__).with_name("programs")
-SHARED_MODULES = ("measure.py", "train_job.py")
+SHARED_MODULES = ("measure.py", "data_job.py", "inference_job.py", "train_job.py")
 
 
 class TrialFailed(Exception):
@@ -36,6 +36,7 @@ def run_trial(contender, program, scale, timeout_s):
             if name not in ("RAY_ADDRESS", "SUNGLINT_ENGINE")
         } | {
             **contender.variables,
+            **({"PYTHONPATH": contender.packages} if contender.packages else {}),
             "SUNGLINT_HOME": str(Path(scratch, "home")),
             measure.SCALE: str(scale),
             measure.FIGURES_FILE: str(figures),

@@ -4,6 +4,8 @@ To add a workload, write a plain Ray program in `programs/` that ends with `meas
 and give it a row in WORKLOADS. It reaches Ray through the one line `import ray`.
 """
 
+import os
+import sys
 from dataclasses import dataclass, field
 
 
@@ -15,7 +17,9 @@ class Contender:
     import_line: str = "import ray"
     variables: dict[str, str] = field(default_factory=dict)
     needs: str | None = None
-    """A package that opens ports to the network, and so is started only in a private one."""
+    """A package that may use the network, and so is started only in a private one."""
+    packages: str | None = None
+    """A folder that `make bench` fills, for a peer whose dependencies clash with ours."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Workload:
     programs: dict[str, str]
     """The file in `programs/` that each contender runs."""
     figures: dict[str, Figure]
+    download: tuple[str, str] | None = None
+    """A model on the Hugging Face Hub, and the file of it that the programs read."""
 
 
 SUNGLINT = "sunglint"
@@ -53,6 +59,14 @@ CONTENDERS = {
         ),
         needs="torch",
     ),
+    "polars": Contender("Polars", needs="polars"),
+    "daft": Contender(
+        "Daft",
+        variables={"DO_NOT_TRACK": "1", "DAFT_PROGRESS_BAR": "0"},
+        needs="daft",
+        packages=os.path.join(sys.prefix, "daft"),
+    ),
+    "by-hand": Contender("Two plain processes"),
 }
 
 
@@ -147,6 +161,43 @@ WORKLOADS = {
             "all_ready_s": cost("until all have answered (s)"),
             "each_mb": cost("memory an actor (MB)"),
         },
+    ),
+    "data": Workload(
+        "Pipelines over 20,000,000 rows of Parquet",
+        {SUNGLINT: "data.py", "ray": "data.py", "polars": "data_polars.py", "daft": "data_daft.py"},
+        {
+            "map_s": cost("map and write (s)"),
+            "group_s": cost("group (s)"),
+            "sort_s": cost("sort and write (s)"),
+            "ingest_s": cost("ingest in batches of 1,024 (s)"),
+            "tiny_s": cost("map and sum 1,000 rows (s)"),
+        },
+    ),
+    "growth": Workload(
+        "Ten times the rows, and ten times the files",
+        {SUNGLINT: "data_growth.py"},
+        {
+            "map_growth": cost("a map of 60,000,000 rows over one of 6,000,000"),
+            "sort_growth": cost("a sort of 60,000,000 rows over one of 6,000,000"),
+            "few_files_ms": cost("a small file among 1,000 (ms)"),
+            "many_files_ms": cost("a small file among 10,000 (ms)"),
+        },
+    ),
+    "budget": Workload(
+        "4 GB through a budget of 256 MB",
+        {SUNGLINT: "data_budget.py"},
+        {
+            "map_mb": cost("peak memory of a map (MB)"),
+            "map_s": cost("the map (s)"),
+            "sort_mb": cost("peak memory of a sort (MB)"),
+            "sort_s": cost("the sort (s)"),
+        },
+    ),
+    "inference": Workload(
+        "ResNet-18 on 1,600 JPEG files, starting included",
+        {SUNGLINT: "inference.py", "ray": "inference.py", "by-hand": "inference_by_hand.py"},
+        {"images": rate("images a second"), "labels": outcome("digest of the labels")},
+        download=("timm/resnet18.a1_in1k", "model.safetensors"),
     ),
     "train": Workload(
         "40 steps of DDP on two workers, of which one is killed three times",

@@ -35,7 +35,7 @@ def cells(table):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()]
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", [name for name in WORKLOADS if not WORKLOADS[name].download])
 def test_each_workload_reports_all_of_its_figures(bench, name):
     done, results = bench(name, "--on", "sunglint,pool")
     assert done.returncode == 0, done.stderr

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import threading
 import time
 from contextlib import suppress
 
@@ -12,6 +14,9 @@ CPUS = 2
 SCALE = "BENCHMARK_SCALE"
 FIGURES_FILE = "BENCHMARK_FIGURES_FILE"
 LAUNCHED_AT = "BENCHMARK_LAUNCHED_AT"
+DOWNLOAD = "BENCHMARK_DOWNLOAD"
+
+_SHM_OF_OTHERS = shutil.disk_usage("/dev/shm").used if os.path.isdir("/dev/shm") else 0
 
 
 def scale():
@@ -22,10 +27,20 @@ def scaled(count):
     return max(1, round(count * scale()))
 
 
-def seconds(work, *arguments):
+def timed(work, *arguments):
+    """The seconds that the call took, and its result."""
     began = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - began
+    result = work(*arguments)
+    return time.perf_counter() - began, result
+
+
+def seconds(work, *arguments):
+    return timed(work, *arguments)[0]
+
+
+def new_folder(path):
+    shutil.rmtree(path, ignore_errors=True)
+    os.mkdir(path)
 
 
 def per_second(work, count):
@@ -58,6 +73,37 @@ def memory_bytes():
             memory = process.memory_full_info()
             total += getattr(memory, "pss", memory.uss)
     return total
+
+
+class PeakMemory:
+    """The most that `processes()` held within a `with`, looked at 20 times a second. Linux only.
+
+    It counts the pages of mapped files, and all that is added to /dev/shm, mapped or not.
+    """
+
+    def __enter__(self):
+        self.bytes, self._ended = 0, threading.Event()
+        self._watcher = threading.Thread(target=self._watch)
+        self._watcher.start()
+        return self
+
+    def __exit__(self, *error):
+        self._ended.set()
+        self._watcher.join()
+
+    def _watch(self):
+        import psutil
+
+        while True:
+            held = shutil.disk_usage("/dev/shm").used - _SHM_OF_OTHERS
+            me = psutil.Process()
+            for process in (me, *me.children(recursive=True)):
+                with suppress(OSError, KeyError), open(f"/proc/{process.pid}/smaps_rollup") as file:
+                    kib = dict(line.split()[:2] for line in file)
+                    held += 1024 * (int(kib["Pss:"]) - int(kib["Pss_Shmem:"]))
+            self.bytes = max(self.bytes, held)
+            if self._ended.wait(0.05):
+                return
 
 
 def cpu_seconds(family):
