@@ -73,6 +73,8 @@ class DataContext(_Settings):
     execution_no_progress_timeout_s: float = 1800
     """How long to wait with nothing finishing before giving up. -1 is for ever."""
     enable_arrow_backed_pandas_conversion: bool = True
+    enable_optimizer: bool = True
+    """With False, each call runs as an operator of its own, as it was written."""
 
     # These only tune Ray's own logs and block counts, and have no effect.
     target_min_block_size: int = 2**20

@@ -1,51 +1,52 @@
-"""Rewrites a plan into one with the same rows and less work. Each rule is a pure function."""
+"""Applies the rules to a whole plan, giving one with the same rows and less work."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-from sunglint.data._plan.compute import TaskPoolStrategy
-from sunglint.data._plan.nodes import Limit, Map, Node, Scan
+from sunglint.data._plan import rules
+from sunglint.data._plan.nodes import Node, inputs_of, walk, with_inputs
 
-
-def merge_limits(node: Node) -> Node:
-    if isinstance(node, Limit) and isinstance(node.input, Limit):
-        return Limit(node.input.input, min(node.rows, node.input.rows))
-    return node
+Known = TypeVar("Known")
 
 
-def skip_partitions_past_limit(node: Node) -> Node:
-    if not (isinstance(node, Limit) and isinstance(scan := node.input, Scan) and not scan.steps):
-        return node
-    known = itertools.accumulate(partition.rows or 0 for partition in scan.partitions)
-    for count, rows in enumerate(known, 1):
-        if rows >= node.rows and count < len(scan.partitions):
-            kept = scan.partitions[:count]
-            return Limit(replace(scan, partitions=kept, min_blocks=count), node.rows)
-    return node
+def rewrite(plan: Node) -> Node:
+    """Push limits, filters and columns towards the sources, before those are partitioned."""
+    plan = _downward(plan, _push_limit, None)
+    plan = _downward(plan, rules.push_conditions, ())
+    return _downward(plan, rules.push_columns, None)
 
 
-def fuse_tasks(node: Node) -> Node:
-    """Run neighbours in one task, so that the blocks between them are never stored."""
-    if not (isinstance(node, Map) and isinstance(before := node.input, Map | Scan)):
-        return node
-    if not isinstance(node.compute, TaskPoolStrategy) or node.needs_min_rows:
-        return node
-    if (before.compute, before.request) != (node.compute, node.request):
-        return node
-    if isinstance(before, Scan) and len(before.partitions) < before.min_blocks:
-        return node  # One large file would leave the map on one CPU.
-    return replace(before, steps=before.steps + node.steps)
+def optimize(plan: Node) -> Node:
+    """Fuse operators and skip partitions, once the partitions are known."""
+    return _assembled(walk(plan), rules.skip_partitions_past_limit, rules.fuse_tasks)
 
 
-RULES: tuple[Callable[[Node], Node], ...] = (merge_limits, skip_partitions_past_limit, fuse_tasks)
+def _push_limit(node: Node, nothing: None) -> tuple[Node, list[None]]:
+    node = rules.push_limit(node)
+    return node, [nothing] * len(inputs_of(node))
 
 
-def optimize(node: Node) -> Node:
-    if isinstance(node, Map | Limit):
-        node = replace(node, input=optimize(node.input))
-    for rule in RULES:
-        node = rule(node)
-    return node
+def _downward(
+    plan: Node, rule: Callable[[Node, Known], tuple[Node, Sequence[Known]]], known: Known
+) -> Node:
+    """Apply a rule from the output to the sources. It tells each input what it knows of it."""
+    visited, pending = [], [(plan, known)]
+    while pending:  # Not recursive, as a loop in the user's code can make a plan of any depth.
+        node, told = rule(*pending.pop())
+        visited.append(node)
+        pending += zip(inputs_of(node), told, strict=True)
+    return _assembled(visited[::-1])
+
+
+def _assembled(nodes: Sequence[Node], *changes: Callable[[Node], Node]) -> Node:
+    """Join nodes, each listed after its inputs, into a plan. Each is changed once it has them."""
+    built: list[Node] = []
+    for node in nodes:
+        first = len(built) - len(inputs_of(node))
+        node = with_inputs(node, built[first:])
+        for change in changes:
+            node = change(node)
+        built[first:] = [node]
+    return built[0]

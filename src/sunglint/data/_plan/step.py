@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from sunglint.data._blocks.block import Block
 
 if TYPE_CHECKING:
+    from sunglint.data._expressions.expr import Expr
     from sunglint.data.context import DataContext
 
 Reader = Callable[..., Iterable[Block]]
@@ -34,12 +35,36 @@ class Step(abc.ABC):
         return 0
 
     @property
+    def min_bytes(self) -> int:
+        """How many bytes a task should be given, where there are that many."""
+        return 0
+
+    @property
     def keeps_rows(self) -> bool:
         """Whether each row in gives one row out, in the same order."""
         return False
 
+    @property
+    def shapes_blocks(self) -> bool:
+        """Whether its output is stored as it is yielded, with no block joined, cut or dropped."""
+        return False
+
     def needs(self, wanted: Columns) -> Columns:
         """The columns of its input from which the `wanted` ones of its output are made."""
+        return None
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether it is cheap, runs no code of the user's, and cannot fail on some row's value."""
+        return False
+
+    @property
+    def conditions(self) -> tuple[Expr, ...]:
+        """What is true of every row that it lets through."""
+        return ()
+
+    def before(self, condition: Expr) -> Expr | None:
+        """A condition on its output, put in terms of its input. Asked only of a pure step."""
         return None
 
     def started(self) -> Step:
