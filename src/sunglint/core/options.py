@@ -150,8 +150,9 @@ OPTIONS: dict[str, Option] = {
     "lifetime": Option(Kind.ACTOR, _lifetime),
     "namespace": Option(Kind.ACTOR, _nonempty),
     "get_if_exists": Option(Kind.ACTOR, _of_type(bool), False),
-    # For Sunglint's own libraries; see `Environment.preload`.
+    # For Sunglint's own libraries; see `Environment.preload` and `TaskSpec.spill_above`.
     "_preload": Option(_PLACED, _modules, ()),
+    "_spill_above": Option(_CALLED, _at_least(0)),
 }
 
 UNSUPPORTED = frozenset(
@@ -195,6 +196,7 @@ class Options(dict[str, Any]):
             retry_exceptions=self["retry_exceptions"],
             backpressure=self["_generator_backpressure_num_objects"],
             record=self["enable_task_events"],
+            spill_above=self["_spill_above"],
             **fields,
         )
 

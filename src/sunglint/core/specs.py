@@ -66,6 +66,8 @@ class TaskSpec(Struct, frozen=True, array_like=True, cache_hash=True):
     max_calls: int = 0
     method: str | None = None
     concurrency_group: str | None = None
+    spill_above: int | None = None
+    """A result that would take the store past this many bytes goes to disk. Ray ignores it."""
 
 
 class ActorSpec(Struct, frozen=True, array_like=True):

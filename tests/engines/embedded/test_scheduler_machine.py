@@ -291,7 +291,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.feed(client_id, wire.Put(self.new_id(), self.large_value(client_id, inner)))
 
     def large_value(self, client_id, inner):
-        self.feed(client_id, wire.Allocate(1, 400, False))
+        self.feed(client_id, wire.Allocate(1, 400, None))
         [path] = self.state.clients[client_id].segments
         self.files.add(path)
         held = pick(self.held_values(client_id), inner)

@@ -199,6 +199,18 @@ def test_values_past_the_budget_spill_to_disk_and_read_back(start, usage):
     assert ray.cluster_resources()["object_store_memory"] == 30 * MB
 
 
+def test_a_task_can_have_its_results_spill_sooner(start, usage):
+    start()
+
+    @ray.remote(_spill_above=20 * MB)
+    def make():
+        yield from (np.full(8 * MB, i, dtype=np.uint8) for i in range(5))
+
+    refs = list(make.remote())
+    assert [int(array.max()) for array in ray.get(refs)] == list(range(5))
+    assert [size // MB for size in usage()] == [16, 24]
+
+
 def test_an_array_stays_valid_after_shutdown(start):
     start()
     array = ray.get(ray.put(block(9)))

@@ -201,7 +201,8 @@ class ListActorNames(Request, tag=32):
 
 class Allocate(Request, tag=33):
     size: int
-    on_disk: bool
+    spill_above: int | None
+    """It goes on disk if shared memory would then hold more than this, or than its budget."""
 
 
 class CreateGroup(Request, tag=34):

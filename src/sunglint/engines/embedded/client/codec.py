@@ -74,10 +74,12 @@ class Codec:
         keep += found
         return pickler, tuple({ref._cell.id for ref in found}) if found else ()
 
-    def pack(self, value: Any, keep: list[Ref]) -> wire.Data:
+    def pack(self, value: Any, keep: list[Ref], spill_above: int | None = None) -> wire.Data:
         if type(value) in ATOMS:
             data = pickle.dumps(value, 5)
-            return data if len(data) <= INLINE_LIMIT else self._store([memoryview(data)], (), [])
+            if len(data) <= INLINE_LIMIT:
+                return data
+            return self._store([memoryview(data)], (), [], spill_above)
         pickler, refs = self.pickle(value, keep)
         data = pickler.file.getvalue()
         if not (refs or pickler.buffers) and len(data) <= INLINE_LIMIT:
@@ -86,7 +88,7 @@ class Codec:
         if sum(map(len, parts)) <= INLINE_LIMIT:
             return wire.Packed(refs, tuple(map(bytes, parts)))
         writable = [i + 1 for i, buffer in enumerate(pickler.buffers) if buffer in pickler.writable]
-        return self._store(parts, refs, writable)
+        return self._store(parts, refs, writable, spill_above)
 
     def unpack(self, value: wire.Data, object_id: int = 0) -> Any:
         if isinstance(value, bytes):
@@ -108,16 +110,19 @@ class Codec:
             self._engine.send(wire.Abandon(value.segment))
 
     def _store(
-        self, parts: list[memoryview], refs: tuple[int, ...], writable: list[int]
+        self,
+        parts: list[memoryview],
+        refs: tuple[int, ...],
+        writable: list[int],
+        spill_above: int | None,
     ) -> wire.Packed:
         spans, size, is_writable = [], 0, set(writable)
         for index, part in enumerate(parts):
             size += -size % _ALIGNMENT
             spans.append((size, len(part), index in is_writable))
             size += len(part)
-        on_disk = False
         while True:
-            path = self._engine.ask(wire.Allocate(0, size, on_disk), str)
+            path = self._engine.ask(wire.Allocate(0, size, spill_above), str)
             try:
                 _write(path, size, parts, spans)
                 return wire.Packed(refs, (), path, tuple(spans))
@@ -125,13 +130,13 @@ class Codec:
                 self._engine.send(wire.Abandon(path))
                 if not isinstance(error, OSError) or error.errno not in _NO_ROOM:
                     raise
-                if on_disk:
+                if spill_above == 0:
                     raise OutOfDiskError(
                         f"An object of {size / 1e6:,.1f} MB fits neither in shared memory nor in "
                         f"{os.path.dirname(path)}: {error.strerror}. Drop the refs that are no "
                         "longer needed, or set TMPDIR to a larger disk."
                     ) from None
-                on_disk = True
+                spill_above = 0
 
     def _open(self, value: wire.Packed, object_id: int) -> memoryview:
         assert value.segment is not None

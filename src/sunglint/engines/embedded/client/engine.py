@@ -58,7 +58,10 @@ class EmbeddedEngine(Endpoint):
         self._ids = itertools.count((welcome.client << wire.COUNTER_BITS) + 1)
         self.new_id: Callable[[], int] = self._ids.__next__
         self.capabilities = Capabilities(
-            objects_outlive_owner=True, shared_disk=True, can_grow=welcome.can_grow
+            objects_outlive_owner=True,
+            shared_disk=True,
+            can_grow=welcome.can_grow,
+            reads_in_place=True,
         )
         self.session = SessionInfo(
             welcome.session_name, welcome.address, welcome.session_dir, welcome.metrics_url

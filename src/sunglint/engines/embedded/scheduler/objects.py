@@ -150,7 +150,7 @@ def on_counts(state: State, client: Client, message: wire.Counts) -> None:
 
 
 def on_allocate(state: State, client: Client, request: wire.Allocate) -> None:
-    path = state.segments.allocate(request.size, request.on_disk)
+    path = state.segments.allocate(request.size, request.spill_above)
     client.segments.add(path)
     state.reply(client, request, path)
 

@@ -28,15 +28,16 @@ class Segments:
         self._not_reusable: set[str] = set()
         self._made = 0
 
-    def allocate(self, size: int, on_disk: bool) -> str:
+    def allocate(self, size: int, spill_above: int | None) -> str:
         self._made += 1
-        if on_disk or self.in_memory + size > self.budget:
+        room = self.budget if spill_above is None else min(self.budget, spill_above)
+        if self.in_memory + size > room:
             path = f"{self._disk_prefix}{self._made}"
             self.on_disk += size
         else:
             path = self._take_spare(size) or f"{self._memory_prefix}{self._made}"
             self.in_memory += size
-            while self.in_memory + sum(size for size, _ in self._spares.values()) > self.budget:
+            while self.in_memory + sum(size for size, _ in self._spares.values()) > room:
                 self._drop_oldest_spare()
         self._sizes[path] = size
         return path

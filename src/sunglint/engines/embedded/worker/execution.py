@@ -122,7 +122,7 @@ class Executor:
 
     def emit(self, call: Call, index: int, item: Any) -> None:
         keep: list[Ref] = []
-        value = self.engine.codec.pack(item, keep)
+        value = self.engine.codec.pack(item, keep, call.definition.spec.spill_above)
         self.engine.send(wire.Yielded(call.run.task, index, self.engine.new_id(), value))
 
     @staticmethod
@@ -134,11 +134,12 @@ class Executor:
         self, call: Call, result: Any, started_at: float, keep: list[Ref]
     ) -> wire.Finished:
         count, codec = call.definition.spec.num_returns, self.engine.codec
+        spill_above = call.definition.spec.spill_above
         values: list[wire.Data] = []
         if call is self.engine.constructor:
             self.instance = result
         elif count == 1:
-            values.append(codec.pack(result, keep))
+            values.append(codec.pack(result, keep, spill_above))
         elif count == STREAMING:
             values.append(_NONE)
         elif count:
@@ -149,7 +150,7 @@ class Executor:
                 )
             try:
                 for each in result:
-                    values.append(codec.pack(each, keep))
+                    values.append(codec.pack(each, keep, spill_above))
             except BaseException:
                 for value in values:
                     codec.abandon(value)
