@@ -8,6 +8,7 @@ from sunglint.core.extras import require_extra
 require_extra("data", "numpy", "pyarrow")
 
 from sunglint.data._plan.compute import ActorPoolStrategy, TaskPoolStrategy
+from sunglint.data._seeds import RandomSeedConfig
 from sunglint.data._sinks.write import SaveMode
 from sunglint.data._sources.create import read_csv, read_parquet
 from sunglint.data._sources.from_memory import from_items, range
@@ -23,6 +24,7 @@ __all__ = [
     "ExecutionOptions",
     "ExecutionResources",
     "MaterializedDataset",
+    "RandomSeedConfig",
     "SaveMode",
     "Schema",
     "TaskPoolStrategy",

@@ -11,6 +11,7 @@ from sunglint.data._methods.combining import CombiningMethods
 from sunglint.data._methods.consuming import ConsumingMethods
 from sunglint.data._methods.grouping import GroupingMethods
 from sunglint.data._methods.inspecting import InspectingMethods
+from sunglint.data._methods.joining import JoiningMethods
 from sunglint.data._methods.mapping import MappingMethods
 from sunglint.data._methods.reordering import ReorderingMethods
 from sunglint.data._methods.splitting import SplittingMethods
@@ -31,6 +32,7 @@ class Dataset(
     ColumnMethods,
     ReorderingMethods,
     CombiningMethods,
+    JoiningMethods,
     GroupingMethods,
 ):
     """Rows in blocks. Nothing runs until they are consumed, and then again each time.

@@ -1,4 +1,4 @@
-"""A global shuffle, in two stages of tasks.
+"""Random orders, of rows and of blocks.
 
 Each row's key is a hash of the seed and the row's position, and rows end in the order of their
 keys. So one seed gives one order, however many blocks or CPUs there are.
@@ -6,61 +6,97 @@ keys. So one seed gives one order, however many blocks or CPUs there are.
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
-import numpy as np
-from numpy.typing import NDArray
+import pyarrow as pa
 
-from sunglint.core import objects
-from sunglint.data._blocks.block import Block, BlockInfo, Piece, compact, concat
+from sunglint.data._blocks.block import Block, Piece, concat, count_rows
+from sunglint.data._exchange import outputs
+from sunglint.data._exchange.keys import random_keys
+from sunglint.data._exchange.ordering import Indices, argsort, take
+from sunglint.data._exchange.scatter import Router, by_top_bits, common_schema, scatter
+from sunglint.data._execution.executor import execute
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._plan.compute import Request
-from sunglint.data._plan.nodes import TASK_BYTES
-
-_Keyed = tuple[Block, NDArray[np.uint64]]
+from sunglint.data._plan.nodes import Exchange, Node, Partition, Pieces, Redistribution, Stored
+from sunglint.data._plan.step import Columns
+from sunglint.data._seeds import Seed
 
 
 def shuffle(pieces: Sequence[Piece], seed: int | None, submitter: Submitter) -> list[Piece]:
-    salt = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
-    pieces = [piece for piece in pieces if piece.rows]
-    nbytes = sum(piece.nbytes for piece in pieces)
-    count = max(2 * submitter.capacity.parallelism, math.ceil(nbytes / (4 * TASK_BYTES)))
-    offsets = itertools.accumulate((piece.rows for piece in pieces), initial=0)
-    scatters = [
-        (piece.ref, piece.start, piece.rows, offset, salt, count)
-        for piece, offset in zip(pieces, offsets, strict=False)
-    ]
-    parts = submitter.finish_each(_scatter, "ShuffleMap", Request(), scatters, count + 1)
-    gathers = [[refs[index] for refs in parts] for index in range(count)]
-    results = submitter.finish_each(_gather, "ShuffleReduce", Request(), gathers, 2)
-    shuffled = [Piece(block, 0, *objects.get(info)) for block, info in results]
-    return [piece for piece in shuffled if piece.rows]
+    """Stored rows, in the order that `random_shuffle(seed=seed)` gives."""
+    return list(execute(Exchange((Stored(pieces),), RandomShuffle(Seed.parse(seed))), submitter))
 
 
-def _keys(first_row: int, rows: int, salt: int) -> NDArray[np.uint64]:
-    """SplitMix64, which never gives two positions the same key."""
-    keys = np.arange(first_row, first_row + rows, dtype=np.uint64)
-    keys = keys * np.uint64(0x9E3779B97F4A7C15) + np.uint64(salt)
-    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return keys ^ (keys >> np.uint64(31))
+@dataclass(frozen=True)
+class RandomShuffle(Redistribution):
+    seed: Seed
+    request: Request = field(default_factory=Request)
+
+    name = "RandomShuffle"
+    keeps_rows = True
+
+    def needs(self, wanted: Columns) -> Columns:
+        return wanted
+
+    def partitions(
+        self, inputs: Sequence[Node], run: Callable[[Node], Pieces], submitter: Submitter
+    ) -> Sequence[Partition]:
+        salt = self.seed.next_salt()
+        pieces = list(run(inputs[0]))
+        if not count_rows(pieces):
+            return [outputs.no_rows(common_schema(pieces))]
+        router = _RandomRouter(outputs.task_count(pieces, submitter), salt)
+        if router.count == 1:
+            return [outputs.reading(functools.partial(_shuffled, router), pieces)]
+        parts = scatter(pieces, router, submitter, self.name, self.request)
+        return [outputs.reading(_by_key, part) for part in parts if part]
 
 
-def _scatter(
-    block: Block, start: int, rows: int, first_row: int, salt: int, count: int
-) -> tuple[_Keyed | None, ...]:
-    """One part for each reducer, and then None: a small result that shows that it succeeded."""
-    keys = _keys(first_row, rows, salt)
-    order = np.argsort(keys)
-    keys, block = keys[order], block.slice(start, rows)
-    bounds = np.array([part * 2**64 // count for part in range(count)], dtype=np.uint64)
-    cuts = itertools.pairwise([*np.searchsorted(keys, bounds), rows])
-    return (*((block.take(order[a:b]), keys[a:b].copy()) for a, b in cuts), None)
+@dataclass(frozen=True)
+class RandomizeBlockOrder(Redistribution):
+    seed: Seed
+
+    name = "RandomizeBlockOrder"
+    keeps_rows = True
+
+    def needs(self, wanted: Columns) -> Columns:
+        return wanted
+
+    def partitions(
+        self, inputs: Sequence[Node], run: Callable[[Node], Pieces], submitter: Submitter
+    ) -> Sequence[Partition]:
+        salt = self.seed.next_salt()
+        pieces = list(run(inputs[0]))
+        filled = [piece for piece in pieces if piece.rows]
+        if not filled:
+            return [outputs.no_rows(common_schema(pieces))]
+        order = argsort(random_keys(0, len(filled), salt))
+        return [outputs.unchanged([filled[index]]) for index in order]
 
 
-def _gather(*parts: _Keyed) -> tuple[Block, BlockInfo]:
-    order = np.argsort(np.concatenate([keys for _, keys in parts]), kind="stable")
-    block = compact(concat([block for block, _ in parts]).take(order))
-    return block, BlockInfo.of(block)
+@dataclass
+class _RandomRouter(Router):
+    """The keys travel as the last column."""
+
+    count: int
+    salt: int
+
+    def marked(self, block: Block, first_row: int) -> Block:
+        keys = pa.array(random_keys(first_row, block.num_rows, self.salt))
+        return block.append_column("__shuffle_key", keys)
+
+    def arrange(self, block: Block) -> tuple[Indices, Indices]:
+        return by_top_bits(block.columns[-1].to_numpy(), self.count)
+
+
+def _shuffled(router: _RandomRouter, *blocks: Block) -> Iterable[Block]:
+    return _by_key(router.marked(concat(blocks), 0))
+
+
+def _by_key(*blocks: Block) -> Iterable[Block]:
+    block = concat(blocks).combine_chunks()
+    order = argsort(block.columns[-1].to_numpy())
+    return [take(block.remove_column(block.num_columns - 1), order)]

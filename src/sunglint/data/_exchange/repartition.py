@@ -1,0 +1,52 @@
+"""Regroups rows into other blocks: evenly and in order, or by the hash of their keys."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from sunglint.data._blocks.block import count_rows, divide, even_sizes
+from sunglint.data._exchange import outputs
+from sunglint.data._exchange.ordering import SortKey
+from sunglint.data._exchange.partitioning import by_hash
+from sunglint.data._exchange.scatter import common_schema
+from sunglint.data._exchange.sort import sorting
+from sunglint.data._execution.submitter import Submitter
+from sunglint.data._plan.nodes import Node, Partition, Pieces, Redistribution
+from sunglint.data._plan.step import Columns
+
+
+@dataclass(frozen=True)
+class Repartition(Redistribution):
+    blocks: int
+    keys: tuple[str, ...] = ()
+    sorts: bool = False
+    """Each block is sorted by the keys."""
+    rows: int | None = None
+
+    name = "Repartition"
+    keeps_rows = True
+
+    def needs(self, wanted: Columns) -> Columns:
+        return None if wanted is None else wanted | set(self.keys)
+
+    def partitions(
+        self, inputs: Sequence[Node], run: Callable[[Node], Pieces], submitter: Submitter
+    ) -> Sequence[Partition]:
+        pieces = list(run(inputs[0]))
+        if self.keys:
+            parts = by_hash(pieces, self.keys, submitter, self.name, self.blocks)
+        elif self.rows:
+            full, rest = divmod(count_rows(pieces), self.rows)
+            parts = divide(pieces, [self.rows] * full + [rest] * (rest > 0 or not full))
+        else:
+            parts = divide(pieces, even_sizes(count_rows(pieces), self.blocks))
+        schema = pieces[0].schema if pieces else common_schema(())
+        schema = next((piece.schema for piece in pieces if piece.rows), schema)
+        order = [SortKey(key) for key in self.keys]
+        return [
+            sorting(part, order, outputs.fits_a_block(part, submitter))
+            if self.sorts and count_rows(part)
+            else outputs.one_block(part, schema, submitter)
+            for part in parts
+        ]
