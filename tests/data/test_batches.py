@@ -16,6 +16,7 @@ from sunglint.data._blocks import batching
 from sunglint.data._blocks.batches import to_batch, to_block, to_rows
 from sunglint.data._blocks.block import compact, concat, resize
 from sunglint.data._transforms.map_batches import MapBatches
+from sunglint.data._transforms.user_function import UserFunction
 
 quick = settings(max_examples=50, deadline=None, derandomize=True)
 block_sizes = st.lists(st.integers(0, 12), max_size=8)
@@ -49,7 +50,7 @@ def numbered(sizes):
 @pytest.mark.parametrize("kind", COLUMNS)
 def test_an_identity_map_keeps_values_and_types(kind, batch_format):
     block = pa.table({"x": COLUMNS[kind]})
-    step = MapBatches(lambda batch: batch, None, batch_format, True, (), {}, None)
+    step = MapBatches(UserFunction.parse(lambda batch: batch), batch_format=batch_format)
     (result,) = step.apply([block], DataContext())
     assert result.equals(block)
 

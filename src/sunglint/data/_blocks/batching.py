@@ -55,7 +55,7 @@ def numpy_batches(block: Block, size: int | None) -> Iterator[dict[str, Any]]:
 
 def _cutter(column: pa.ChunkedArray) -> Callable[[slice], Any]:
     kind = column.type
-    if not column.null_count and (pa.types.is_primitive(kind) or tensors.is_tensor(kind)):
+    if not column.null_count and (pa.types.is_primitive(kind) or tensors.is_fixed(kind)):
         return batches.to_numpy(column).__getitem__
     # Whether a batch has a null decides its dtype, so each is converted by itself.
     return lambda rows: batches.to_numpy(column[rows])

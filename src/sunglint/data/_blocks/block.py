@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 import pyarrow as pa
 
 from sunglint.core.refs import ObjectRef
+from sunglint.data._blocks import columns, python_objects, tensors
 
 Block: TypeAlias = pa.Table
 
@@ -74,8 +75,7 @@ def widen(first: pa.Schema, second: pa.Schema, where: str = "two blocks") -> pa.
     for field in second:
         known = fields.get(field.name, field)
         try:
-            pair = [pa.schema([known]), pa.schema([field])]
-            fields[field.name] = pa.unify_schemas(pair, promote_options="permissive").field(0)
+            fields[field.name] = known.with_type(_common_type(known.type, field.type))
         except (pa.ArrowInvalid, pa.ArrowTypeError):
             raise ValueError(
                 f"The column {field.name!r} has types that cannot be combined in {where}: "
@@ -84,25 +84,54 @@ def widen(first: pa.Schema, second: pa.Schema, where: str = "two blocks") -> pa.
     return pa.schema(field.with_nullable(True) for field in fields.values())
 
 
+def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
+    pair = (first, second)
+    if first == second or pa.types.is_null(second):
+        return first
+    if pa.types.is_null(first):
+        return second
+    if any(map(python_objects.is_object, pair)):
+        return python_objects.TYPE
+    holds_arrays = all(tensors.is_tensor(kind) or tensors.is_list(kind) for kind in pair)
+    if holds_arrays and any(map(tensors.is_tensor, pair)):
+        return tensors.common_type(*pair, _common_type(first.value_type, second.value_type))
+    if pa.types.is_dictionary(first) != pa.types.is_dictionary(second):
+        return _common_type(*(k.value_type if pa.types.is_dictionary(k) else k for k in pair))
+    schemas = [pa.schema({"column": kind}) for kind in pair]
+    return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+
+
+def _cast(column: pa.ChunkedArray, kind: pa.DataType) -> columns.Column:
+    if column.type == kind:
+        return column
+    if pa.types.is_null(column.type):
+        return pa.nulls(len(column), kind)
+    if python_objects.is_object(kind):
+        return python_objects.from_values(columns.to_values(column))
+    if tensors.is_tensor(kind) and (tensors.is_tensor(column.type) or tensors.is_list(column.type)):
+        return pa.chunked_array([tensors.cast(chunk, kind) for chunk in column.chunks], kind)
+    return column.cast(kind)
+
+
 def conform(block: Block, schema: pa.Schema, where: str = "a block") -> Block:
     """Cast a block to a wider schema, with nulls for the columns that it lacks."""
     if block.schema.equals(schema):
         return block
     present = set(block.column_names)
-    columns = []
+    cast = []
     for field in schema:
         if field.name not in present:
-            columns.append(pa.nulls(block.num_rows, field.type))
+            cast.append(pa.nulls(block.num_rows, field.type))
             continue
         column = block[field.name]
         try:
-            columns.append(column if column.type == field.type else column.cast(field.type))
+            cast.append(_cast(column, field.type))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise ValueError(
                 f"The column {field.name!r} is {column.type} in {where} and {field.type} "
                 f"elsewhere, and cannot be converted without loss: {error}"
             ) from None
-    return pa.Table.from_arrays(columns, schema=schema)
+    return pa.Table.from_arrays(cast, schema=schema)
 
 
 def concat(blocks: Sequence[Block]) -> Block:
@@ -156,8 +185,8 @@ def compact(block: Block) -> Block:
     block = block.combine_chunks()
     if block.get_total_buffer_size() <= block.nbytes * 1.25 + 1024:
         return block
-    columns = [
+    copies = [
         pa.chunked_array([pa.concat_arrays([chunk]) for chunk in column.chunks], column.type)
         for column in block.columns
     ]
-    return pa.Table.from_arrays(columns, schema=block.schema)
+    return pa.Table.from_arrays(copies, schema=block.schema)

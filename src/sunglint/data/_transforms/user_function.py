@@ -13,7 +13,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from sunglint.data._arguments import refuse
 from sunglint.data._plan.compute import Compute, Request, choose_compute
 
 ROWS_AT_ONCE = 16
@@ -69,10 +68,8 @@ class UserFunction:
         self, call: str, compute: Any, concurrency: Any, remote_options: Mapping[str, Any]
     ) -> tuple[Compute, Request]:
         """Check the arguments of the method `call` that say what the function runs on."""
-        options = dict(remote_options)
-        refuse(call, ray_remote_args_fn=options.pop("ray_remote_args_fn", None))
         chosen = choose_compute(self.constructor is not None, compute, concurrency)
-        return chosen, Request.parse(call, chosen, options)
+        return chosen, Request.parse(call, chosen, None, **remote_options)
 
     def started(self) -> UserFunction:
         """Ready to call: a class is replaced by its instance."""
