@@ -54,6 +54,8 @@ class Capabilities(Struct, frozen=True):
     """Calls that are retried after an actor's restart run in the order in which they were made."""
     cancel_stops_queued_calls: bool = True
     """A call that is cancelled while it is queued on a busy actor never runs."""
+    paused_tasks_keep_cpus: bool = False
+    """A generator task that waits for its reader does not lend out its CPUs."""
     reads_in_place: bool = False
     """A task on any node pays only for the bytes that it touches of an object."""
 

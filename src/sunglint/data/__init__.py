@@ -7,6 +7,7 @@ from sunglint.core.extras import require_extra
 
 require_extra("data", "numpy", "pyarrow")
 
+from sunglint.data._methods.combining import MixStoppingCondition
 from sunglint.data._plan.compute import ActorPoolStrategy, TaskPoolStrategy
 from sunglint.data._seeds import RandomSeedConfig
 from sunglint.data._sinks.write import SaveMode
@@ -24,6 +25,7 @@ __all__ = [
     "ExecutionOptions",
     "ExecutionResources",
     "MaterializedDataset",
+    "MixStoppingCondition",
     "RandomSeedConfig",
     "SaveMode",
     "Schema",

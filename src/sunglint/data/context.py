@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from sunglint.core.labels import Selector
 from sunglint.core.resources import check_amount
 from sunglint.core.spelling import suggestion
-from sunglint.data._arguments import refuse, whole_number
+from sunglint.data._arguments import whole_number
 
 __all__ = ["DataContext", "ExecutionOptions", "ExecutionResources"]
 
@@ -72,12 +72,25 @@ class DataContext(_Settings):
     execution_options: ExecutionOptions = field(default_factory=ExecutionOptions)
     execution_no_progress_timeout_s: float = 1800
     """How long to wait with nothing finishing before giving up. -1 is for ever."""
+    target_min_block_size: int = 2**20
+    """Blocks are not made smaller than this to fit the memory budget."""
+    max_errored_blocks: int = 0
+    """How many tasks may raise, and lose their rows, before the dataset fails. -1 is any number."""
+    retried_map_errors: bool | list[str] = False
+    """Which errors are tried again, `max_map_retries` times: all, or those that match a pattern."""
+    max_map_retries: int = 0
+    actor_task_retry_on_errors: bool | list[type[BaseException]] = False
+    raise_original_map_exception: bool = False
+    wait_for_min_actors_s: float = -1
+    """How long a pool's first actors may take to start. -1 is for ever."""
+    enforce_schemas: bool = False
+    """Warn when an operator's blocks differ in their columns."""
+    scheduling_strategy: Any = "DEFAULT"
     enable_arrow_backed_pandas_conversion: bool = True
     enable_optimizer: bool = True
     """With False, each call runs as an operator of its own, as it was written."""
 
     # These only tune Ray's own logs and block counts, and have no effect.
-    target_min_block_size: int = 2**20
     read_op_min_num_blocks: int = 200
     enable_progress_bars: bool = True
     enable_operator_progress_bars: bool = True
@@ -101,7 +114,16 @@ class DataContext(_Settings):
     def _checked(self) -> DataContext:
         """A copy for one execution, after a check of what was assigned."""
         options = self.execution_options
-        refuse("ExecutionOptions", exclude_resources=options.exclude_resources)
+        for name, amount in self._excluded.items():
+            check_amount(amount, f"exclude_resources.{name}")
+        whole_number(self.target_min_block_size, "target_min_block_size", least=0)
+        whole_number(self.max_errored_blocks, "max_errored_blocks", least=-1)
+        whole_number(self.max_map_retries, "max_map_retries", least=0)
+        for name, kind in (("retried_map_errors", str), ("actor_task_retry_on_errors", type)):
+            value = getattr(self, name)
+            listed = isinstance(value, list | tuple) and all(isinstance(v, kind) for v in value)
+            if not (listed or isinstance(value, bool)):
+                raise TypeError(f"{name} must be a bool or a list of {kind.__name__}: {value!r}.")
         Selector.parse(options.label_selector)
         if self.target_max_block_size is not None:
             whole_number(self.target_max_block_size, "target_max_block_size")
@@ -115,6 +137,11 @@ class DataContext(_Settings):
     def _limits(self) -> dict[str, float]:
         limits = vars(self.execution_options.resource_limits or ExecutionResources())
         return {name: value for name, value in limits.items() if value not in (None, math.inf)}
+
+    @property
+    def _excluded(self) -> dict[str, float]:
+        excluded = vars(self.execution_options.exclude_resources or ExecutionResources())
+        return {name: value for name, value in excluded.items() if value}
 
     @property
     def _block_bytes(self) -> int:

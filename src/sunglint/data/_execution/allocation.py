@@ -26,6 +26,7 @@ class Capacity(NamedTuple):
     lent_cpus: float = 0
     """Held by the consumer, which waits for this dataset."""
     can_grow: bool = False
+    paused_tasks_keep_cpus: bool = False
 
     @property
     def cpus(self) -> float:
@@ -84,6 +85,9 @@ def allocate(demands: Sequence[Demand], capacity: Capacity) -> Allocation:
         task_cpus = idle
     elif tasks_borrow or "CPU" in capacity.limits:
         task_cpus = max(capacity.cpus - pool_cpus, 1 if lent else min(pool_cpus, capacity.cpus))
+    elif pool_cpus and capacity.paused_tasks_keep_cpus:
+        # An excess could take an actor's CPU before the actor did, and be paused on it.
+        task_cpus = max(spare, 1)
     else:
         # The engine queues the excess, so a worker's next task is there when it finishes one.
         task_cpus = 2 * max(capacity.cpus - pool_cpus, 1)

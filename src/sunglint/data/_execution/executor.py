@@ -1,37 +1,32 @@
-"""Runs a plan, and streams its output.
-
-The executor has no thread. Each time that its reader asks for a piece, it collects what has
-finished and starts what there is room for; tasks run on while the reader is busy.
-"""
+"""Runs a plan, with the first halves of its exchanges, as one execution."""
 
 from __future__ import annotations
 
-import itertools
-import math
-import os
-import time
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Iterator
 
 from sunglint.core import objects
-from sunglint.data._execution.allocation import Demand, allocate
-from sunglint.data._execution.operators import Handlers, LimitOperator, MapOperator, Operator
+from sunglint.data._execution.assembly import assemble, placed
+from sunglint.data._execution.figures import State, Tally
+from sunglint.data._execution.operators import Operator, tree
+from sunglint.data._execution.scheduling import Scheduler
 from sunglint.data._execution.submitter import Submitter
+from sunglint.data._execution.tolerance import Pardons
+from sunglint.data._insight.observer import Observer
 from sunglint.data._plan.nodes import (
     Exchange,
-    Limit,
     Map,
     Node,
     Pieces,
     Read,
     Scan,
     Stored,
-    chain,
+    inputs_of,
     name_of,
+    with_inputs,
 )
-from sunglint.data._plan.optimizer import optimize
-from sunglint.history.events import LibraryEvent
+from sunglint.data._plan.optimizer import optimize, rewrite
 
 _CANCEL_WAIT_S = 5
 
@@ -39,120 +34,99 @@ _CANCEL_WAIT_S = 5
 def execute(plan: Node, submitter: Submitter, *, writes: bool = False) -> Pieces:
     """Yield the plan's output in order. Closing the generator releases its tasks and pools.
 
-    A plan that `writes` yields a row for each file, and on failure waits for its tasks to stop.
+    A plan that `writes` yields reports of that, and on failure waits for its tasks to stop.
     """
     if isinstance(plan, Stored):
         yield from plan.pieces
         return
-    story = _Story(submitter)
-    story.tell("RUNNING", plan=[name_of(node) for node in chain(plan)])
-    operators: list[Operator] = []
-    outcome: dict[str, Any] = {"state": "FINISHED"}
-    try:
-        for node in chain(plan):
-            if isinstance(node, Read | Map):
-                submitter.check(name_of(node), node.request)
-        task_cpus = _build(chain(optimize(_bind(plan, submitter))), submitter, operators)
-        yield from _stream(operators, task_cpus, submitter)
-    except (GeneratorExit, KeyboardInterrupt):
-        outcome = {"state": "STOPPED"}
-        raise
-    except BaseException as error:
-        outcome = {"state": "FAILED", "error": f"{type(error).__name__}: {error}"}
-        raise
-    finally:
-        ending = [ref for operator in operators for ref in operator.stop()]
-        if ending and writes:
-            objects.wait(ending, num_returns=len(ending), timeout=_CANCEL_WAIT_S)
-        figures = [{"name": each.name, "rows": each.rows_out} for each in operators]
-        if writes and figures:
-            figures[-1]["files"] = figures[-1].pop("rows")
-        story.tell(**outcome, operators=figures)
-
-
-def _bind(node: Node, submitter: Submitter) -> Node:
-    """Replace each read with its partitions, which takes remote work."""
-    if isinstance(node, Map | Limit):
-        return replace(node, input=_bind(node.input, submitter))
-    if isinstance(node, Exchange):
-        outputs = node.work.partitions(node.inputs, lambda p: execute(p, submitter), submitter)
-        return Scan(node.work.name, outputs, node.compute, node.request, min_blocks=0)
-    if not isinstance(node, Read):
-        return node
-    partitions = node.source.partitions(submitter, node.request, node.num_blocks)
-    min_blocks = node.num_blocks or submitter.capacity.parallelism
-    return Scan(node.source.name, partitions, node.compute, node.request, min_blocks)
-
-
-def _build(nodes: Sequence[Node], submitter: Submitter, operators: list[Operator]) -> float:
-    """Fill `operators` one by one, so that the caller can stop them if a later one fails."""
-    remote = [node for node in nodes if isinstance(node, Scan | Map)]
-    demands = [Demand(name_of(node), node.compute, node.request) for node in remote]
-    allocation = allocate(demands, submitter.capacity)
-    allowances = iter(allocation.allowances)
-    budget = submitter.memory_budget // max(len(remote), 1)
-    for node in nodes:
-        if isinstance(node, Stored):
-            operators.append(Operator(name_of(node), node.pieces))
-        elif isinstance(node, Limit):
-            operators.append(LimitOperator(name_of(node), operators, node.rows))
-        else:
-            assert not isinstance(node, Read | Exchange)
-            upstream = operators[-1] if operators else None
-            operators.append(MapOperator(node, upstream, submitter, next(allowances), budget))
-    return allocation.task_cpus
-
-
-def _stream(operators: Sequence[Operator], task_cpus: float, submitter: Submitter) -> Pieces:
-    last = operators[-1]
-    while True:
-        _advance(operators, task_cpus)
-        if last.exhausted:
-            return
-        handlers: Handlers = {}
-        for operator in operators:
-            handlers |= operator.handlers()
-        waitables = list(handlers)
-        if not last.output:
-            assert waitables, "Every operator is idle, and the plan has not finished."
-            handlers[submitter.wait(waitables, lambda: _busy(operators))[0]]()
-        elif ready := objects.wait(waitables, timeout=0, fetch_local=False)[0]:
-            # Workers that have finished get their next task before the reader gets its piece.
-            handlers[ready[0]]()
-        else:
-            piece = last.output.popleft()
-            _advance(operators, task_cpus)
-            yield piece
+    execution = _Execution(submitter)
+    with (
+        execution.observed() as tally,
+        contextlib.closing(execution.run(plan, submitter, writes)) as pieces,
+    ):
+        for piece in pieces:
+            with tally.with_consumer():
+                yield piece
             del piece
-            if not submitter.connected:
-                raise RuntimeError("The session was shut down while a dataset was being read.")
 
 
-def _advance(operators: Sequence[Operator], task_cpus: float) -> None:
-    """Let operators act until none can. Later ones go first, as they free memory."""
-    while True:
-        used = sum(operator.cpus_in_flight for operator in operators)
-        spare = task_cpus - used if used else math.inf
-        if not any(operator.advance(spare) for operator in reversed(operators)):
-            return
-
-
-def _busy(operators: Sequence[Operator]) -> str:
-    return " and ".join(operator.name for operator in operators if operator.handlers())
-
-
-class _Story:
-    """One execution's record in the history."""
-
+class _Execution:
     def __init__(self, submitter: Submitter) -> None:
         self._submitter = submitter
-        self._subject = f"dataset_{os.urandom(6).hex()}"
-        self._sequence = itertools.count()
+        self._pardons = Pardons(submitter.context.max_errored_blocks)
+        self._running: list[Operator] = []
+        """The last operator of each plan that has begun and has not been stopped."""
+        self._tally = Tally(submitter.name, submitter.memory_budget, submitter.selector.to_dict())
+        submitter.last_run[:] = [self._tally.snapshot]
+        self._observer = Observer(self._tally.snapshot, submitter)
+        submitter.on_news = self._observer.tick
 
-    def tell(self, state: str, **fields: Any) -> None:
-        if self._submitter.connected:
-            fields |= {"state": state, "label_selector": self._submitter.selector.to_dict()}
-            event = LibraryEvent(
-                "data.state", self._subject, next(self._sequence), time.time(), fields
-            )
-            self._submitter.engine.record([event])
+    @contextlib.contextmanager
+    def observed(self) -> Iterator[Tally]:
+        state: State = "FINISHED"
+        reason = None
+        try:
+            yield self._tally
+        except (GeneratorExit, KeyboardInterrupt):
+            state = "STOPPED"
+            raise
+        except BaseException as error:
+            state, reason = "FAILED", f"{type(error).__name__}: {error}"
+            raise
+        finally:
+            # An exchange that failed may have left its first half unread.
+            for last in [*self._running]:
+                self._stop(last, waits=False)
+            self._tally.end(state, reason)
+            self._observer.end()
+
+    def run(self, plan: Node, submitter: Submitter, writes: bool = False) -> Pieces:
+        _check_placement(plan, submitter)
+        last = assemble(self._prepared(plan, submitter), submitter, self._pardons)
+        del plan  # Stored rows are freed as they are used.
+        if writes:
+            last.figures.writes, last.figures.rows_expected = True, None
+        self._tally.operators += [operator.figures for operator in tree(last)][::-1]
+        self._running.append(last)
+        try:
+            yield from Scheduler(last, submitter).stream()
+        finally:
+            self._stop(last, waits=writes)
+
+    def _stop(self, last: Operator, waits: bool) -> None:
+        if last in self._running:
+            self._running.remove(last)
+            ending = [ref for operator in tree(last) for ref in operator.stop()]
+            if ending and waits:
+                objects.wait(ending, num_returns=len(ending), timeout=_CANCEL_WAIT_S)
+
+    def _prepared(self, plan: Node, submitter: Submitter) -> Node:
+        if not submitter.context.enable_optimizer:
+            return self._bound(plan, submitter)
+        return optimize(self._bound(rewrite(plan), submitter))
+
+    def _bound(self, plan: Node, submitter: Submitter) -> Node:
+        """Replace each read and exchange with its partitions, which takes remote work."""
+        built: list[Node] = []
+        for node, own in placed(plan, submitter):
+            if isinstance(node, Read | Exchange):
+                built.append(self._scan(node, own))
+            else:
+                first = len(built) - len(inputs_of(node))
+                built[first:] = [with_inputs(node, built[first:])]
+        return built[0]
+
+    def _scan(self, node: Read | Exchange, submitter: Submitter) -> Scan:
+        if isinstance(node, Read):
+            partitions = node.source.partitions(submitter, node.request, node.num_blocks)
+            min_blocks = node.num_blocks or submitter.capacity.parallelism
+        else:
+            run = functools.partial(self.run, submitter=submitter)
+            partitions, min_blocks = node.work.partitions(node.inputs, run, submitter), 0
+        return Scan(name_of(node), partitions, node.compute, node.request, min_blocks)
+
+
+def _check_placement(plan: Node, submitter: Submitter) -> None:
+    for node, own in placed(plan, submitter, into_exchanges=True):
+        if isinstance(node, Read | Map | Exchange):
+            own.check(name_of(node), node.request)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 State = Literal["RUNNING", "FINISHED", "STOPPED", "FAILED"]
@@ -35,11 +38,11 @@ class OperatorFigures:
     wall_s: float = 0
     """From its first task's submission to its last one's end."""
     busy_s: float = 0
-    """Spent in its finished tasks, all added up, less the time that they were held back."""
+    """Spent in its finished tasks, all added up, apart from storing blocks and being paused."""
     cpu_s: float = 0
     slowest_task_s: float = 0
     step_s: list[tuple[str, float]] = field(default_factory=list)
-    """`busy_s` by fused step, in order. What is left over went on storing blocks."""
+    """`busy_s` by fused step, in order."""
     step_rows: list[int] = field(default_factory=list)
     """The rows that each of those steps gave, in finished tasks."""
     held_back_s: float = 0
@@ -49,6 +52,17 @@ class OperatorFigures:
     """Its output that has not been taken yet."""
     peak_held_bytes: int = 0
     tasks_by_node: dict[str, int] = field(default_factory=dict)
+
+    def add(self, node_id: str, cpu_s: float, step_s: Sequence[float], rows: Sequence[int]) -> None:
+        """Count a finished task. Lists and dicts are replaced, since snapshots share them."""
+        self.busy_s += sum(step_s)
+        self.cpu_s += cpu_s
+        self.slowest_task_s = max(self.slowest_task_s, sum(step_s))
+        self.step_s = [
+            (name, s + more) for (name, s), more in zip(self.step_s, step_s, strict=True)
+        ]
+        self.step_rows = [sum(pair) for pair in zip(self.step_rows, rows, strict=True)]
+        self.tasks_by_node = self.tasks_by_node | {node_id: self.tasks_by_node.get(node_id, 0) + 1}
 
 
 @dataclass(frozen=True)
@@ -71,3 +85,39 @@ class ExecutionFigures:
 
 Snapshot = Callable[[], ExecutionFigures]
 """Gives the figures as they are now. Any thread may call it, also after the end."""
+
+
+class Tally:
+    """One execution's live figures. It holds no rows, so a dataset may keep it."""
+
+    def __init__(
+        self, name: str | None, memory_budget: int, label_selector: dict[str, str]
+    ) -> None:
+        self.operators: list[OperatorFigures] = []
+        identity = f"dataset_{os.urandom(6).hex()}"
+        self._figures = ExecutionFigures(
+            identity, name, "RUNNING", time.time(), 0, 0, memory_budget, label_selector, ()
+        )
+        self._began = time.monotonic()
+        self._consumer_s = 0.0
+
+    def snapshot(self) -> ExecutionFigures:
+        if (figures := self._figures).state != "RUNNING":
+            return figures
+        return replace(
+            figures,
+            wall_s=time.monotonic() - self._began,
+            consumer_s=self._consumer_s,
+            operators=tuple(replace(each) for each in [*self.operators]),
+        )
+
+    @contextlib.contextmanager
+    def with_consumer(self) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._consumer_s += time.monotonic() - began
+
+    def end(self, state: State, error: str | None) -> None:
+        self._figures = replace(self.snapshot(), state=state, error=error)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import logging
+import math
 import threading
 import time
 import weakref
@@ -15,6 +16,7 @@ from typing import Any, TypeVar, cast
 from sunglint.core import actor_handle, objects, session
 from sunglint.core.actor_handle import ActorHandle
 from sunglint.core.decorator import remote
+from sunglint.core.engine import NodeInfo
 from sunglint.core.labels import Requirement, Selector
 from sunglint.core.refs import ObjectRef, ObjectRefGenerator, Waitable
 from sunglint.core.remote_function import RemoteFunction
@@ -33,7 +35,9 @@ W = TypeVar("W", bound=Waitable)
 logger = logging.getLogger("sunglint.data")
 
 NO_RESOURCES = Request({"num_cpus": 0})
+TICK_S = 1.0
 _FIRST_WARNING_S = 30.0
+_MOST_RETRIES = 2**31 - 1
 _LIMITED = {"cpu": "CPU", "gpu": "GPU", "memory": "memory"}
 _BLOCKS_PER_CPU = 8
 _DEFAULT_BUDGET = 512 * 2**20
@@ -64,7 +68,13 @@ class Submitter:
         self.engine = session.engine()
         self.pool_cpus = 0.0
         """What this execution's pools may hold, which other datasets in this process borrow."""
+        self.paused_cpus = 0.0
+        """The same for its tasks while its reader is away, where paused tasks keep their CPUs."""
+        self.on_news: Callable[[], None] = lambda: None
+        """Called as work finishes, and now and then during a wait."""
         self._lent_cpus = lent_cpus
+        self._parent: Submitter | None = None
+        self._others: list[Submitter] = []
         with _live_lock:
             _live.add(self)
 
@@ -73,31 +83,60 @@ class Submitter:
         """False once the session has ended, when any remote call would start another."""
         return session.current is self.engine
 
+    def under(self, context: DataContext) -> Submitter:
+        """For the part of this execution that comes from a dataset with other settings."""
+        if (found := next((s for s in self._others if s.context == context), None)) is None:
+            found = Submitter(context, self._lent_cpus, self.name)
+            found._parent, found.on_news = self, self.on_news
+            self._others.append(found)
+        return found
+
+    @functools.cached_property
+    def _nodes(self) -> list[NodeInfo]:
+        return self._matching_nodes()
+
+    def _matching_nodes(self) -> list[NodeInfo]:
+        return [n for n in self.engine.nodes() if n.alive and self.selector.matches(n.labels)]
+
+    @functools.cached_property
+    def node_ids(self) -> frozenset[str]:
+        return frozenset(node.node_id for node in self._nodes)
+
     @functools.cached_property
     def capacity(self) -> Capacity:
         total: Counter[str] = Counter()
-        free = 0.0
-        for node in self.engine.nodes():
-            if node.alive and self.selector.matches(node.labels):
-                total.update(node.total)
-                free += node.available.get("CPU", 0)
+        for node in self._nodes:
+            total.update(node.total)
         with _live_lock:
-            pooled = sum(other.pool_cpus for other in _live if other.connected)
-        free = min(free, total["CPU"] - pooled)
+            pooled = sum(each.pool_cpus + each.paused_cpus for each in _live if each.connected)
+        free = min(sum(node.available.get("CPU", 0) for node in self._nodes), total["CPU"] - pooled)
         lent = self._lent_cpus
         if not lent and free < 1:
             # The caller, or a dataset that it has paused, holds what this one would wait for.
             placement = self.engine.identity().placement
             lent = pooled + (dict(placement.resources).get("CPU", 0) if placement else 0)
+            lent = min(lent, total["CPU"])
         limits = {_LIMITED[k]: v for k, v in self.context._limits.items() if k in _LIMITED}
-        return Capacity(dict(total), free, limits, lent, self.engine.capabilities.can_grow)
+        for key, amount in self.context._excluded.items():
+            if name := _LIMITED.get(key):
+                limits[name] = min(limits.get(name, math.inf), max(0, total[name] - amount))
+        can = self.engine.capabilities
+        return Capacity(dict(total), free, limits, lent, can.can_grow, can.paused_tasks_keep_cpus)
 
     @property
     def memory_budget(self) -> int:
-        """How many bytes of blocks may wait between operators."""
-        store = self.capacity.total.get("object_store_memory")
-        default = store / 2 if store else _DEFAULT_BUDGET
-        return int(self.context._limits.get("object_store_memory", default))
+        """How many bytes of blocks may be on their way between operators."""
+        store = self.capacity.total.get("object_store_memory") or 2 * _DEFAULT_BUDGET
+        left = max(0, store - self.context._excluded.get("object_store_memory", 0))
+        budget = int(self.context._limits.get("object_store_memory", left / 2))
+        return min(budget, self._parent.memory_budget) if self._parent else budget
+
+    @property
+    def spilling(self) -> dict[str, Any]:
+        """The option by which results that pass the user's own budget go to disk."""
+        if "object_store_memory" in self.context._limits:
+            return {"_spill_above": self.memory_budget}
+        return self._parent.spilling if self._parent else {}
 
     @property
     def block_bytes(self) -> int:
@@ -106,7 +145,7 @@ class Submitter:
         if context.target_max_block_size is None:
             return context._block_bytes
         fits = self.memory_budget // (_BLOCKS_PER_CPU * self.capacity.parallelism)
-        return min(context.target_max_block_size, max(fits, context.target_min_block_size))
+        return min(context.target_max_block_size, max(fits, context.target_min_block_size, 1))
 
     def task(
         self,
@@ -117,7 +156,7 @@ class Submitter:
         borrows: bool = False,
         **options: Any,
     ) -> RemoteFunction[T]:
-        placed = self._options(name, request, borrows)
+        placed = self._options(name, request.renewed(name), borrows) | self.spilling
         return _remote(function).options(name=name, **placed | options)  # type: ignore[no-any-return]
 
     def actor(
@@ -127,9 +166,12 @@ class Submitter:
         request: Request,
         *args: Any,
         borrows: bool = False,
+        modules: Sequence[str] = (),
         **options: Any,
     ) -> ActorHandle[T]:
-        placed = self._options(name, request, borrows)
+        """`modules` are slow to import, and the actor will need them."""
+        placed = self._options(name, request.renewed(name), borrows)
+        placed["_preload"] += tuple(modules)
         remote_class = _remote(cast(Hashable, cls))
         return cast(ActorHandle[T], remote_class.options(**placed | options).remote(*args))
 
@@ -152,17 +194,23 @@ class Submitter:
     ) -> list[Any]:
         """As `run_each`, but return the refs. A task's last result is fetched to see it fail."""
         borrows = self.capacity.lent_cpus > 0
-        task = self.task(function, name, request, borrows=borrows, num_returns=num_returns)
+        retries = min(request.retries, _MOST_RETRIES)
+        task = self.task(
+            function, name, request, borrows=borrows, num_returns=num_returns, max_retries=retries
+        )
+        # With a second task queued for each CPU, none waits for this process between two.
+        at_once = self.capacity.parallelism * (1 if borrows or self.capacity.limits else 2)
         results: list[Any] = []
         running: list[ObjectRef[Any]] = []
         try:
             while running or len(results) < len(calls):
-                while len(running) < self.capacity.parallelism and len(results) < len(calls):
+                while len(running) < at_once and len(results) < len(calls):
                     results.append(task.remote(*calls[len(results)]))
                     running.append(results[-1] if num_returns == 1 else results[-1][-1])
                 done = self.wait(running, lambda: name)[0]
                 running.remove(done)
                 objects.get(done)
+                self.on_news()
         except RayTaskError as error:
             raise explained(error, name) from None
         finally:
@@ -170,16 +218,29 @@ class Submitter:
                 self.cancel(ref)
         return results
 
-    def wait(self, waitables: list[W], describe: Callable[[], str]) -> list[W]:
-        """Wait until something is ready. A long wait is logged, and at last is an error."""
+    def wait(
+        self,
+        waitables: list[W],
+        describe: Callable[[], str],
+        tick_s: float = TICK_S,
+        gives_up: Callable[[], bool] = lambda: False,
+    ) -> list[W]:
+        """Wait until something is ready. A long wait is logged, and at last is an error.
+
+        `gives_up` is asked every `tick_s`. If it does, nothing is returned.
+        """
         patience = self.context._patience_s
-        began, pause = time.monotonic(), _FIRST_WARNING_S
+        began, warn_at = time.monotonic(), _FIRST_WARNING_S
         while True:
-            timeout = max(0.0, min(pause, began + patience - time.monotonic()))
+            timeout = max(0.0, min(tick_s, began + patience - time.monotonic()))
             if ready := objects.wait(waitables, timeout=timeout, fetch_local=False)[0]:
                 return ready
-            waited = time.monotonic() - began
-            nodes = [n for n in self.engine.nodes() if n.alive and self.selector.matches(n.labels)]
+            if gives_up():
+                return []
+            self.on_news()
+            if (waited := time.monotonic() - began) < min(warn_at, patience):
+                continue
+            nodes = self._matching_nodes()
             message = (
                 f"A dataset has waited {waited:.0f} s for {describe()}. "
                 f"{sum(node.available.get('CPU', 0) for node in nodes):g} of "
@@ -191,7 +252,7 @@ class Submitter:
                     "DataContext.execution_no_progress_timeout_s."
                 )
             logger.warning(message)
-            pause *= 2
+            warn_at = 2 * warn_at + _FIRST_WARNING_S
 
     def cancel(self, task: ObjectRef[Any] | ObjectRefGenerator[Any]) -> None:
         if self.connected:
@@ -217,7 +278,10 @@ class Submitter:
 
     def _options(self, name: str, request: Request, borrows: bool) -> dict[str, Any]:
         # Naming a strategy keeps the work out of a placement group that captures its children.
-        options = {"scheduling_strategy": "DEFAULT", **request.options}
+        options = {
+            "scheduling_strategy": self.context.scheduling_strategy or "DEFAULT",
+            **request.options,
+        }
         options["num_cpus"] = 0 if borrows else request.cpus
         options["label_selector"] = narrow(self.selector, options.get("label_selector"), name)
         options["fallback_strategy"] = [

@@ -156,6 +156,14 @@ class Request:
         retry_on = retry_on if isinstance(retry_on, bool) else tuple(retry_on)
         return cls(given, retries, retry_on, more_options)
 
+    def renewed(self, operator: str) -> Request:
+        """With the options that `more_options` gives this time."""
+        if self.more_options is None:
+            return self
+        more = dict(self.more_options())
+        refuse(f"{operator}'s ray_remote_args_fn", **{k: more[k] for k in more.keys() - _PASSED_ON})
+        return Request({**self.options, **more}, self.retries, self.retry_on)
+
     @property
     def cpus(self) -> float:
         return float(self.options.get("num_cpus", 0 if self.options.get("num_gpus") else 1))

@@ -78,6 +78,10 @@ class Redistribution(abc.ABC):
         """The columns of its inputs from which the `wanted` ones of its output are made."""
         return None
 
+    def filterable(self, columns: frozenset[str]) -> Sequence[int]:
+        """The inputs from which rows that fail a test of these columns may be dropped first."""
+        return ()
+
 
 @dataclass(frozen=True, eq=False)
 class Read:
@@ -113,6 +117,8 @@ class Map:
     request: Request
     needs_min_rows: bool = False
     """Its first step's `min_rows` is a promise to the user, which fusion would break."""
+    exact_rows: int | None = None
+    """Each task but the last is given just this many rows. Set `needs_min_rows` with it."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -71,6 +71,7 @@ class RayEngine:
             groups_leave_main_thread=False,
             retries_keep_order=False,
             cancel_stops_queued_calls=False,
+            paused_tasks_keep_cpus=True,
         )
         self.session = SessionInfo(
             job.session_name, self._context.gcs_address, internals.session_dir(), job.metrics_url

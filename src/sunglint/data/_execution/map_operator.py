@@ -1,0 +1,433 @@
+"""The operator that runs tasks: it starts them, holds them back, retries them and orders them.
+
+A task streams its blocks. While too many wait for the reader, the operator takes no more, and the
+engine pauses the task. So the budget holds whatever one task produces.
+
+Retries are made here and not by the engine, which would pair a block of one attempt with the
+description of another, and could not say which input it was that kept killing its worker.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+import pickle
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from sunglint.core import objects
+from sunglint.core.refs import ObjectRef, Waitable
+from sunglint.data._blocks.block import Block, Piece, divide, even_sizes
+from sunglint.data._execution import budget
+from sunglint.data._execution.allocation import Allowance, Demand
+from sunglint.data._execution.budget import Room
+from sunglint.data._execution.errors import explained, gave_up, on_files
+from sunglint.data._execution.feeds import Bundles, Feed, Job
+from sunglint.data._execution.operators import Handlers, Operator
+from sunglint.data._execution.pool import ActorPool, calls_per_actor
+from sunglint.data._execution.preloading import slow_modules
+from sunglint.data._execution.runners import LOST_WORKER, Assignment, Call, Runner, Tasks
+from sunglint.data._execution.submitter import Submitter
+from sunglint.data._execution.task import Delivery, Program, TaskInfo, Usage, Work, failed_stage
+from sunglint.data._execution.tolerance import Pardons, tries_again
+from sunglint.data._plan.compute import ActorPoolStrategy
+from sunglint.data._plan.step import Step
+from sunglint.data._transforms.attended import AttendedStep, Listener
+from sunglint.exceptions import RayTaskError
+
+logger = logging.getLogger("sunglint.data")
+
+_LOOKAHEAD = 4
+"""How many rounds of tasks an operator may be ahead of its reader, however small their output."""
+_LARGEST_GUESS = 128 * 2**20
+
+
+class Load(NamedTuple):
+    """An operator's tasks in flight, in CPUs."""
+
+    working: float = 0
+    kept: float = 0
+    """By those that are held back."""
+    borrowed: float = 0
+
+
+@dataclass(eq=False)
+class _Task:
+    job: Job
+    info: TaskInfo
+    input_bytes: int
+    call: Call | None = None
+    began: bool = False
+    block: ObjectRef[Block] | None = None
+    """A block whose description has not come yet."""
+    pieces: list[Piece] = field(default_factory=list)
+    """Its output that waits for that of earlier tasks."""
+    rows: int = 0
+    nbytes: int = 0
+    notes: int = 0
+    usage: Usage | None = None
+    deaths: int = 0
+    errors: int = 0
+    unbound: bool = False
+    """It is never held back: it has ended, or an earlier task may be queued behind it."""
+    done: bool = False
+
+
+class MapOperator(Operator):
+    """Runs steps on each job of its feed. Nothing is started before `allot`."""
+
+    def __init__(
+        self,
+        demand: Demand,
+        steps: tuple[Step, ...],
+        feed: Feed,
+        inputs: Sequence[Operator],
+        submitter: Submitter,
+        pardons: Pardons,
+    ) -> None:
+        super().__init__(demand.name, inputs)
+        self.demand = demand
+        self.submitter = submitter
+        self._steps = steps
+        self._listeners: list[Listener] = []
+        self._feed = feed
+        self._pardons = pardons
+        self._strategy = demand.compute if isinstance(demand.compute, ActorPoolStrategy) else None
+        self._runner: Runner | None = None
+        self._tasks: deque[_Task] = deque()
+        self._unstarted: list[_Task] = []
+        self._started = 0
+        self._next_row: int | None = 0
+        self._unordered_bytes = 0
+        self._unordered_pieces = 0
+        self._largest_output: int | None = None
+        self._queue_bytes = 0
+        self._window_bytes = 0
+        self._schema: pa.Schema | None = None
+        self._began_at = 0.0
+        self._held_since: float | None = None
+
+    def allot(self, allowance: Allowance) -> None:
+        self._allowance = allowance
+        self._width = allowance.size
+        if strategy := self._strategy:
+            self._width *= calls_per_actor(strategy, self.demand.request)
+            if isinstance(self._feed, Bundles):
+                self._feed.is_for_several_actors = allowance.size > 1
+        self._most_ahead = _LOOKAHEAD * self._width
+        if strategy and strategy.max_num_outputs_per_actor:
+            self._most_ahead = allowance.size * strategy.max_num_outputs_per_actor
+
+    def _open(self, room: Room) -> Runner:
+        submitter, context = self.submitter, self.submitter.context
+        if context.target_max_block_size is not None:
+            context = replace(context, target_max_block_size=submitter.block_bytes)
+        try:
+            program = submitter.put(Program(tuple(map(self._attended, self._steps)), context))
+        except (TypeError, pickle.PicklingError) as error:
+            raise TypeError(
+                f"{self.name} cannot be sent to a worker: {error}. Create such objects inside the "
+                "function, or in a class's constructor."
+            ) from None
+        block_bytes = min(submitter.block_bytes, _LARGEST_GUESS)
+        window = budget.window(room, self._width, block_bytes)
+        self._window_bytes = window * block_bytes
+        request = self.demand.request
+        assignment = Assignment(self.name, submitter, request, self._allowance, program, window)
+        if self._strategy is None:
+            return Tasks(assignment)
+        return ActorPool(assignment, self._strategy, slow_modules(self._steps))
+
+    def _attended(self, step: Step) -> Step:
+        if isinstance(step, AttendedStep):
+            step, listener = step.opened()
+            self._listeners.append(listener)
+        return step
+
+    @property
+    def held_bytes(self) -> int:
+        in_flight = sum(task.input_bytes + self._yet_to_store(task) for task in self._tasks)
+        return self._waiting_bytes + in_flight
+
+    @property
+    def _waiting_bytes(self) -> int:
+        return self.output.nbytes + self._unordered_bytes
+
+    @property
+    def _expected_bytes(self) -> int:
+        """What a task may store unasked. Before any has finished, that is all that it is let."""
+        if self._largest_output is None:
+            return self._window_bytes
+        return min(self._largest_output, self._window_bytes)
+
+    def _yet_to_store(self, task: _Task) -> int:
+        return 0 if task.done else self._expected_bytes
+
+    @property
+    def load(self) -> Load:
+        working = kept = borrowed = 0.0
+        for task in self._tasks:
+            if task.call is not None and self._is_held(task):
+                kept += task.call.keeps
+            elif task.call is not None:
+                working += task.call.cpus
+                borrowed += task.call.loan
+        return Load(working, kept, borrowed)
+
+    @property
+    def kept_cpus(self) -> float:
+        """What its tasks would keep if the reader never came back."""
+        return sum(task.call.keeps for task in self._tasks if task.call)
+
+    def _is_full(self, task: _Task | None = None) -> bool:
+        """Whether a task's next block, or with None a new task, must wait for the reader."""
+        if not self._tasks or task is self._tasks[0]:
+            # All else waits for this one, so the output of later tasks must not stop it.
+            pieces, nbytes = len(self.output), self.output.nbytes
+        else:
+            pieces, nbytes = len(self.output) + self._unordered_pieces, self._waiting_bytes
+        return pieces > 0 and (pieces >= self._most_ahead or nbytes >= self._queue_bytes)
+
+    def _is_held(self, task: _Task) -> bool:
+        return task.began and task.block is None and not task.unbound and self._is_full(task)
+
+    def _has_room(self, room: Room) -> bool:
+        if not self._tasks and not self.output:
+            return True
+        if len(self._tasks) + len(self.output) >= self._most_ahead or self._is_full():
+            return False
+        most_input = self._strategy and self._strategy.max_input_bytes_per_actor
+        if most_input and sum(t.input_bytes for t in self._tasks) >= most_input * self._most:
+            return False
+        return self._expected_bytes <= room.nbytes
+
+    @property
+    def _most(self) -> int:
+        return self._allowance.size
+
+    def advance(self, room: Room) -> bool:
+        if self.finished:
+            return False
+        self._queue_bytes = room.queue_bytes
+        if self._strategy and (most := self._strategy.max_num_output_bytes_per_actor):
+            self._queue_bytes = min(self._queue_bytes, most * self._most)
+        runner = self._runner = self._runner or self._open(room)
+        moved = self._feed.gather()
+        if self._feed.ended and not self._tasks:
+            runner.stop()
+            self._finish()
+            return True
+        has_room = self._feed.backlog > 0 and self._has_room(room)
+        backlog = len(self._unstarted) + (self._feed.backlog if has_room else 0)
+        if backlog and runner.can_start(room):
+            self._start(self._unstarted.pop() if self._unstarted else self._new_task(), room)
+            return True
+        runner.scale(backlog, more_to_come=not self._feed.ended)
+        self._update_figures()
+        return moved
+
+    def _new_task(self) -> _Task:
+        job = self._feed.take()
+        info = TaskInfo(self.name, self._started, 0, job.files, self._next_row)
+        known = self._next_row is not None and job.rows is not None
+        self._next_row = (self._next_row or 0) + (job.rows or 0) if known else None
+        self._began_at = self._began_at or time.monotonic()
+        self._started += 1
+        self.figures.rows_in += sum(piece.rows for piece in job.inputs)
+        # The inputs of an exchange's second half were stored before, and are not its to free.
+        input_bytes = sum(piece.nbytes for piece in job.inputs) if self.inputs else 0
+        self._tasks.append(_Task(job, info, input_bytes))
+        return self._tasks[-1]
+
+    def _start(self, task: _Task, room: Room) -> None:
+        assert self._runner is not None
+        job = task.job
+        runs = [(piece.start, piece.rows) for piece in job.inputs]
+        work = Work(task.info, job.read, job.whole, runs, task.rows, task.notes, announces=False)
+        task.call = self._runner.start(work, [piece.ref for piece in job.inputs], room)
+        task.began, task.unbound = not task.call.keeps, False
+        if self._strategy and task is not self._tasks[-1]:
+            for other in self._tasks:
+                other.unbound |= other.info.number > task.info.number
+
+    def reclaim(self, room: Room) -> bool:
+        """Start again, on borrowed CPUs, a task that waits for those that paused tasks keep."""
+        for task in self._tasks:
+            if task.call and not task.began and not self._is_full(task):
+                assert self._runner is not None
+                self.submitter.cancel(task.call.stream)
+                self._runner.ended(task.call, lost=False)
+                self._start(task, room)
+                return True
+        return False
+
+    def handlers(self) -> Handlers:
+        handlers = self._runner.handlers() if self._runner else {}
+        for task in self._tasks:
+            if task.call is not None and self._is_held(task):
+                handlers[task.call.stream.completed()] = functools.partial(self._drain, task)
+            elif task.call is not None:
+                handlers[task.call.stream] = functools.partial(self._receive, task)
+        return handlers
+
+    def _drain(self, task: _Task) -> None:
+        """All of its output is stored, so holding it back would only hide that it has ended."""
+        task.unbound = True
+
+    def _receive(self, task: _Task) -> None:
+        call, runner = task.call, self._runner
+        assert call is not None
+        assert runner is not None
+        try:
+            while self._take_item(task, call):
+                self._release()
+                if self._is_held(task) or not call.stream.next_ready():
+                    return
+            runner.ended(call, lost=False)
+            self._complete(task)
+        except RayTaskError as error:
+            runner.ended(call, lost=False)
+            self._raised(task, error)
+        except LOST_WORKER as error:
+            self._died(task, error, blamed=runner.ended(call, lost=True))
+        self._release()
+
+    def _take_item(self, task: _Task, call: Call) -> bool:
+        ref = next(call.stream, None)
+        if ref is None:
+            # A failed task's last ref holds its error, and may have been taken for a block.
+            objects.get(task.block or call.stream.completed())
+            return False
+        if not task.began:
+            objects.get(ref)
+            task.began = True
+        elif task.block is None:
+            task.block = ref
+        else:
+            self._accept(task, task.block, objects.get(ref))
+        return True
+
+    def _accept(self, task: _Task, block: ObjectRef[Block], delivery: Delivery) -> None:
+        info, task.usage, notes = delivery
+        task.block = None
+        task.notes += len(notes)
+        for note, listener in itertools.product(notes, self._listeners):
+            listener.receive(note)
+        if info is None:
+            return
+        pieces = [Piece(block, 0, info.rows, info.nbytes, info.schema, task.job.files)]
+        if task.job.parts > 1 and info.rows:
+            runs = divide(pieces, even_sizes(info.rows, task.job.parts))
+            pieces = [part for run in runs for part in run]
+        task.pieces += pieces
+        task.rows += info.rows
+        task.nbytes += info.nbytes
+        self._unordered_pieces += len(pieces)
+        self._unordered_bytes += sum(piece.nbytes for piece in pieces)
+        if self.submitter.context.enforce_schemas and info.rows:
+            self._check_schema(info.schema, task)
+
+    def _check_schema(self, schema: pa.Schema, task: _Task) -> None:
+        if self._schema is not None and not self._schema.equals(schema):
+            before, now = (
+                ", ".join(f"{f.name}: {f.type}" for f in s) for s in (self._schema, schema)
+            )
+            where = on_files(task.job.files)
+            logger.warning("%s gave the columns {%s}%s, after {%s}.", self.name, now, where, before)
+        self._schema = schema
+
+    def _complete(self, task: _Task) -> None:
+        task.call, task.block, task.input_bytes, task.done = None, None, 0, True
+        task.job = task.job._replace(inputs=(), read=None)
+        self._largest_output = max(self._largest_output or 0, task.nbytes)
+        self.figures.tasks_done += 1
+        self.figures.wall_s = time.monotonic() - self._began_at
+        if task.usage:
+            self.figures.add(*task.usage)
+
+    def _raised(self, task: _Task, error: RayTaskError) -> None:
+        task.errors += 1
+        context, files = self.submitter.context, task.job.files
+        what = f"{self.name} raised{on_files(files)}"
+        why = f"{type(error.cause).__name__}: {error.cause}"
+        if tries_again(
+            error.cause, task.errors, self.demand.request, context, bool(self._strategy)
+        ):
+            logger.warning("%s, and is trying again. %s", what, why)
+            self._retry(task)
+        elif not self._failed_to_write(error) and self._pardons.grant():
+            logger.warning("%s. max_errored_blocks drops the rest of that input. %s", what, why)
+            self.figures.errored_tasks += 1
+            self._complete(task)
+        elif context.raise_original_map_exception:
+            raise error.cause from explained(error, self.name, files)
+        else:
+            raise explained(error, self.name, files) from None
+
+    def _failed_to_write(self, error: RayTaskError) -> bool:
+        last_stage = len(self.figures.step_s) - 1
+        return self.figures.writes and failed_stage(error.cause) in (None, last_stage)
+
+    def _died(self, task: _Task, error: Exception, blamed: bool) -> None:
+        if blamed:
+            task.deaths += 1
+            if task.deaths > self.demand.request.retries:
+                raise gave_up(error, self.name, task.job.files, task.deaths) from None
+            where = on_files(task.job.files)
+            logger.warning("%s lost a worker%s, and is trying again.", self.name, where)
+        self._retry(task)
+
+    def _retry(self, task: _Task) -> None:
+        task.call = task.block = None
+        task.info = task.info._replace(attempt=task.info.attempt + 1)
+        self.figures.retries += 1
+        self._unstarted.append(task)
+        self._unstarted.sort(key=lambda each: -each.info.number)
+
+    def _release(self) -> None:
+        while self._tasks:
+            first = self._tasks[0]
+            for piece in first.pieces:
+                self._unordered_pieces -= 1
+                self._unordered_bytes -= piece.nbytes
+                self._emit(piece, first.job.late)
+            first.pieces = []
+            if not first.done:
+                return
+            self._tasks.popleft()
+
+    def _update_figures(self) -> None:
+        figures, now = self.figures, time.monotonic()
+        figures.tasks_in_flight = sum(task.call is not None for task in self._tasks)
+        figures.actors = self._runner.actors if self._runner else 0
+        figures.peak_actors = max(figures.peak_actors, figures.actors)
+        figures.held_bytes = self._waiting_bytes
+        figures.peak_held_bytes = max(figures.peak_held_bytes, figures.held_bytes)
+        if self._held_since is not None:
+            figures.held_back_s += now - self._held_since
+        has_work = self._feed.backlog or figures.tasks_in_flight
+        self._held_since = now if has_work and self.output and self._is_full() else None
+
+    def _finish(self) -> None:
+        super()._finish()
+        self._update_figures()
+        self.figures.held_bytes = 0
+        while self._listeners:
+            self._listeners.pop().close()
+
+    def stop(self) -> list[Waitable]:
+        ending = self._runner.stop() if self._runner else []
+        if self._tasks:
+            self.figures.wall_s = time.monotonic() - self._began_at
+        self._tasks.clear()
+        self._unstarted.clear()
+        self._feed.clear()
+        self._unordered_bytes = self._unordered_pieces = 0
+        super().stop()
+        return ending

@@ -1,0 +1,113 @@
+"""Drives a tree of operators, and streams its output.
+
+There is no thread. Each time that the reader asks for a piece, this collects what has finished and
+starts what there is room for. Twice as many tasks are in flight as can run, so the CPUs stay busy
+while the reader is away, until they are far enough ahead of it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+
+from sunglint.core import objects
+from sunglint.data._execution.assembly import allot
+from sunglint.data._execution.budget import Room, queue_bytes
+from sunglint.data._execution.map_operator import MapOperator
+from sunglint.data._execution.operators import Handlers, Operator, tree
+from sunglint.data._execution.submitter import TICK_S, Submitter
+from sunglint.data._plan.nodes import Pieces
+
+_RECLAIM_AFTER_S = 0.2
+
+
+class Scheduler:
+    def __init__(self, last: Operator, submitter: Submitter) -> None:
+        self._last = last
+        self._submitter = submitter
+        self._budget = submitter.memory_budget
+        remote = [each for each in tree(last) if isinstance(each, MapOperator)]
+        self._task_cpus = allot(remote[::-1])
+        self._working: list[MapOperator] = []
+
+    def stream(self) -> Pieces:
+        last, submitter = self._last, self._submitter
+        while True:
+            self._advance()
+            submitter.on_news()
+            if last.exhausted:
+                return
+            if not last.output:
+                self._wait()
+            elif not self._collect(self._handlers()):
+                # Workers that had finished have their next tasks before the reader has its piece.
+                pieces = [last.output.take()]
+                self._advance()
+                submitter.paused_cpus = sum(each.kept_cpus for each in self._working)
+                try:
+                    yield pieces.pop()
+                finally:
+                    submitter.paused_cpus = 0
+                if not submitter.connected:
+                    raise RuntimeError("The session was shut down while a dataset was being read.")
+
+    def _advance(self) -> None:
+        """Let operators act until none can. Later ones go first, as they free memory."""
+        while True:
+            active = list(tree(self._last, active_only=True))
+            self._working = [o for o in active if isinstance(o, MapOperator) and not o.finished]
+            rooms = self._rooms(active)
+            if not any(operator.advance(rooms(operator)) for operator in active):
+                return
+
+    def _rooms(self, active: list[Operator]) -> Callable[[Operator], Room]:
+        working: dict[Submitter, float] = defaultdict(float)
+        loan = 0.0
+        for operator in self._working:
+            load = operator.load
+            working[operator.submitter] += load.working
+            loan += load.kept - load.borrowed
+        nbytes = self._budget - sum(operator.held_bytes for operator in active)
+        queue = queue_bytes(self._budget, len(self._working))
+
+        def room(operator: Operator) -> Room:
+            cpus = math.inf
+            if isinstance(operator, MapOperator) and (used := working[operator.submitter]):
+                cpus = self._task_cpus[operator.submitter] - used
+            return Room(cpus, nbytes, queue, loan)
+
+        return room
+
+    def _handlers(self) -> Handlers:
+        handlers: Handlers = {}
+        for operator in self._working:
+            handlers |= operator.handlers()
+        return handlers
+
+    def _collect(self, handlers: Handlers) -> bool:
+        waitables = list(handlers)
+        ready, _ = objects.wait(waitables, num_returns=len(waitables), timeout=0, fetch_local=False)
+        for waitable in ready:
+            handlers[waitable]()
+        return bool(ready)
+
+    def _wait(self) -> None:
+        handlers = self._handlers()
+        assert handlers, "Every operator is idle, and the plan has not finished."
+        some_are_paused = any(operator.load.kept for operator in self._working)
+        tick_s = _RECLAIM_AFTER_S if some_are_paused else TICK_S
+        if self._submitter.wait(list(handlers), self._busy, tick_s, lambda: self._tick(handlers)):
+            self._collect(handlers)
+
+    def _tick(self, waited_for: Handlers) -> bool:
+        """Time alone ends idle actors and frees stuck tasks. Return whether anything changed."""
+        rooms = self._rooms([*self._working])
+        for operator in self._working:
+            if rooms(operator).loan > 0 and operator.reclaim(rooms(operator)):
+                return True
+        self._advance()
+        return self._handlers().keys() != waited_for.keys()
+
+    def _busy(self) -> str:
+        return " and ".join(each.name for each in reversed(self._working) if each.handlers())

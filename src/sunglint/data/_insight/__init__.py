@@ -1,0 +1,1 @@
+"""Tells people what a dataset is doing, and what it did."""
