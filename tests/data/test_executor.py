@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 import sunglint
 from sunglint import data
-from sunglint.core import session as core_session
 from sunglint.data._ingest.shards import make_shards
 from sunglint.exceptions import ActorDiedError, WorkerCrashedError
 
@@ -211,16 +210,3 @@ def test_an_actor_that_holds_every_cpu_lends_them_to_its_own_dataset():
             return data.range(3).take_all()
 
     assert sunglint.get(Reader.remote().read.remote()) == [{"id": n} for n in range(3)]
-
-
-def test_each_execution_tells_the_history_how_it_began_and_ended(monkeypatch):
-    engine, events = core_session.engine(), []
-    record = engine.record
-    monkeypatch.setattr(type(engine), "record", lambda _, new: (events.extend(new), record(new)))
-    data.range(6).map_batches(lambda batch: batch).take_all()
-    with pytest.raises(ZeroDivisionError):
-        data.range(6).map_batches(lambda batch: 1 / 0).take_all()
-    assert [e.fields["state"] for e in events] == ["RUNNING", "FINISHED", "RUNNING", "FAILED"]
-    assert events[0].subject == events[1].subject != events[2].subject
-    assert events[1].fields["operators"] == [{"name": "ReadRange->MapBatches(<lambda>)", "rows": 6}]
-    assert "division by zero" in events[3].fields["error"]

@@ -52,3 +52,11 @@ def test_a_folder_that_a_node_cannot_see_is_refused_before_anything_is_written(
     finally:
         os.close(descriptor)
     assert os.listdir(tmp_path) == []
+
+
+def test_datasets_that_are_combined_keep_their_own_selectors(cluster):
+    def where(batch):
+        return {"node": [sunglint.get_runtime_context().get_node_id()]}
+
+    a, b = (in_zone(data.range(1), zone).map_batches(where) for zone in "ab")
+    assert a.zip(b).take_all() == [{"node": cluster.zones["a"], "node_1": cluster.zones["b"]}]

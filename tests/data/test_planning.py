@@ -1,4 +1,4 @@
-"""The pure decisions: optimising a plan, dividing resources, dealing rows and placing work."""
+"""The pure decisions: dividing resources, dealing rows and placing work."""
 
 import pytest
 from hypothesis import given, settings
@@ -11,10 +11,7 @@ from sunglint.data._execution.allocation import Allowance, Capacity, Demand, all
 from sunglint.data._execution.submitter import narrow
 from sunglint.data._ingest.dealer import Dealer
 from sunglint.data._plan.compute import Request
-from sunglint.data._plan.nodes import Limit, Map, Partition, Scan, chain, name_of
-from sunglint.data._plan.optimizer import optimize
 from sunglint.data._sources.files import group_evenly
-from sunglint.data._transforms.map_batches import MapBatches
 
 quick = settings(max_examples=100, deadline=None, derandomize=True)
 
@@ -22,48 +19,8 @@ READ = Demand("Read", TaskPoolStrategy(), Request())
 TWO_CPUS = Capacity({"CPU": 2}, free_cpus=2)
 
 
-def scan(partitions=4):
-    return Scan("Read", [Partition(list, rows=10)] * partitions, TaskPoolStrategy(), Request(), 2)
-
-
-def mapped(node, fn, compute=None, **options):
-    step = MapBatches(fn, None, "numpy", True, (), {}, None)
-    return Map(node, (step,), compute or TaskPoolStrategy(), Request(options))
-
-
-def names(plan):
-    return [name_of(node) for node in chain(optimize(plan))]
-
-
 def pool(name="Pool", options=None, **sizes):
     return Demand(name, ActorPoolStrategy(**sizes), Request(options or {}))
-
-
-def test_a_read_and_its_maps_become_one_operator():
-    assert names(mapped(mapped(scan(), min), max)) == ["Read->MapBatches(min)->MapBatches(max)"]
-
-
-@pytest.mark.parametrize(
-    "different",
-    [
-        {"num_cpus": 2},
-        {"label_selector": {"zone": "a"}},
-        {"compute": TaskPoolStrategy(1)},
-        {"compute": ActorPoolStrategy()},
-    ],
-)
-def test_operators_that_run_differently_are_not_fused(different):
-    assert names(mapped(scan(), min, **different)) == ["Read", "MapBatches(min)"]
-
-
-def test_a_map_over_one_file_is_left_free_to_use_every_cpu():
-    assert names(mapped(scan(partitions=1), min)) == ["Read", "MapBatches(min)"]
-
-
-def test_a_limit_skips_the_partitions_that_it_cannot_reach_unless_a_map_may_drop_rows():
-    plan = optimize(Limit(Limit(scan(), 35), 15))
-    assert (plan.rows, len(plan.input.partitions)) == (15, 2)
-    assert len(optimize(Limit(mapped(scan(), min), 15)).input.partitions) == 4
 
 
 def test_a_read_borrows_from_a_pool_that_holds_every_cpu():
