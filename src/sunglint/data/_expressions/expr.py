@@ -286,7 +286,7 @@ def as_expr(value: Any) -> Expr:
         ) from None
 
 
-def _choices(values: Iterable[Any] | Expr) -> Expr:
+def _choices(values: Any) -> Expr:
     if isinstance(values, Expr):
         if not isinstance(as_expr(values), Literal):
             raise TypeError(
@@ -294,10 +294,10 @@ def _choices(values: Iterable[Any] | Expr) -> Expr:
                 "a column, use join() with left_semi or left_anti."
             )
         return values
-    if isinstance(values, pa.Array | pa.ChunkedArray):
-        values = values.to_pylist()
-    single = isinstance(values, str | bytes) or not isinstance(values, Iterable)
-    return as_expr([values] if single else list(values))
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        return as_expr([values])
+    is_arrow = isinstance(values, pa.Array | pa.ChunkedArray)
+    return as_expr(values.to_pylist() if is_arrow else list(values))
 
 
 def column_name(name: Any) -> str:

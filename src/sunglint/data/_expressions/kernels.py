@@ -14,8 +14,6 @@ from sunglint.core.spelling import suggestion
 Values: TypeAlias = pa.ChunkedArray | pa.Array | pa.Scalar
 """A column, or one value that stands for every row."""
 
-_WHOLE_IN_FLOAT32 = 2**24
-
 
 def plain(values: Values) -> Values:
     """The same values, in a layout that every kernel takes."""
@@ -40,11 +38,9 @@ def _is_text(values: Values) -> bool:
 
 
 def _beside(values: Values, other: Values) -> Values:
-    """Convert an integer that meets a float, so that no value can make the conversion fail."""
-    if not (_is_integer(values) and pa.types.is_floating(other.type)):
-        return values
-    small = isinstance(values, pa.Scalar) and abs(values.as_py() or 0) <= _WHOLE_IN_FLOAT32
-    return pc.cast(values, other.type if small else pa.float64(), safe=False)
+    """Convert an integer that meets a float, as Arrow would, but so that no value can fail."""
+    meets = _is_integer(values) and pa.types.is_floating(other.type)
+    return pc.cast(values, other.type, safe=False) if meets else values
 
 
 def _mixes_signs(left: Values, right: Values) -> bool:
@@ -66,7 +62,9 @@ def comparison(name: str) -> Callable[[Values, Values], Values]:
             if any(each.type != pa.uint64() and _is_natural(each) for each in (left, right)):
                 common = pa.uint64()
             left, right = left.cast(common), right.cast(common)
-        return pc.call_function(name, [_beside(left, right), _beside(right, left)])
+        if any(pa.types.is_floating(each.type) for each in (left, right)):
+            left, right = as_float(left), as_float(right)
+        return pc.call_function(name, [left, right])
 
     return compare
 

@@ -128,6 +128,7 @@ class ColumnMethods(DatasetBase):
         }
         if not given:
             raise ValueError("select_columns needs at least one column.")
+        steps: Sequence[Step]
         if len(chosen) == len(given):
             steps = [WithColumns(computed), Select(names)] if computed else [Select(names)]
         else:

@@ -14,7 +14,7 @@ Known = TypeVar("Known")
 def rewrite(plan: Node) -> Node:
     """Push limits, filters and columns towards the sources, before those are partitioned."""
     plan = _downward(plan, _push_limit, None)
-    plan = _downward(plan, rules.push_conditions, ())
+    plan = _downward(plan, rules.push_conditions, rules.Conditions())
     return _downward(plan, rules.push_columns, None)
 
 

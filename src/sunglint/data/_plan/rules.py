@@ -67,8 +67,8 @@ class Narrowed:
 def _advised(read: Read, advice: Pushdown) -> Read:
     """An exchange's input is rewritten twice, so advice adds to what was given before."""
     source = read.source
-    if isinstance(source, Narrowed):
-        source, advice = source.source, source.pushdown & advice
+    if isinstance(read.source, Narrowed):
+        source, advice = read.source.source, read.source.pushdown & advice
     if not hasattr(source, "narrowed") or (advice.columns is None and not advice.conditions):
         return read
     return replace(read, source=Narrowed(source, advice))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import logging
+import re
+import time
 import urllib.parse
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -29,6 +31,9 @@ logger = logging.getLogger("sunglint.data")
 _AT_ONCE = 16
 _LARGEST_BINARY = 2**31 - 1
 _OBJECT_STORES = ("s3", "gs", "gcs")
+_SILENCE_S = 60
+_PAUSES_S = (0.2, 1, 4)
+_TRY_LATER = (429, 500, 502, 503, 504)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +89,27 @@ def _runs(files: Iterable[bytes | None], most_bytes: int) -> Iterator[list[bytes
     yield run
 
 
+def _without_secrets(uri: str) -> str:
+    return re.sub(r"(?<=://)[^/]*@|\?.*", "", uri)
+
+
+def _get(url: str) -> bytes:
+    """Arrow has no filesystem for HTTP. A busy server is asked again, as its S3 client would."""
+    import urllib.error
+    import urllib.request  # It is slow to import, and rarely needed.
+
+    pauses = list(_PAUSES_S)
+    while True:
+        try:
+            with urllib.request.urlopen(url, timeout=_SILENCE_S) as response:
+                return bytes(response.read())
+        except urllib.error.HTTPError as error:
+            error.close()
+            if error.code not in _TRY_LATER or not pauses:
+                raise
+        time.sleep(pauses.pop(0))
+
+
 class _Fetcher:
     def __init__(self, filesystem: Any) -> None:
         self._filesystem = filesystem
@@ -100,7 +126,7 @@ class _Fetcher:
             uri, reason = failures[0]
             logger.warning(
                 "%d of %d files could not be downloaded, and are null. The first is %s: %s",
-                *(len(failures), len(uris), uri, reason),
+                *(len(failures), len(uris), _without_secrets(uri or ""), reason),
             )
 
     def _outcomes(self, uris: list[str | None]) -> Iterator[bytes | Exception | None]:
@@ -117,6 +143,8 @@ class _Fetcher:
         if uri is None:
             return None
         try:
+            if self._filesystem is None and uri.lower().startswith(("http://", "https://")):
+                return _get(uri)
             filesystem, path = self._locate(uri)
             with filesystem.open_input_stream(path, compression=None) as stream:
                 return bytes(stream.read())
