@@ -1,0 +1,1 @@
+"""Aggregation: each task reduces its rows to one for each group, and those are then merged."""
