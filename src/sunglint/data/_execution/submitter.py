@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import itertools
 import logging
 import math
 import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from sunglint.core import actor_handle, objects, session
@@ -179,7 +180,7 @@ class Submitter:
         return objects.put(value)
 
     def run_each(
-        self, function: Callable[..., T], name: str, request: Request, calls: Sequence[Any]
+        self, function: Callable[..., T], name: str, request: Request, calls: Iterable[Any]
     ) -> list[T]:
         """Call `function(*arguments)` remotely for each of `calls`, and return the results."""
         return objects.get(self.finish_each(function, name, request, calls))
@@ -189,7 +190,7 @@ class Submitter:
         function: Callable[..., Any],
         name: str,
         request: Request,
-        calls: Sequence[Any],
+        calls: Iterable[Any],
         num_returns: int = 1,
     ) -> list[Any]:
         """As `run_each`, but return the refs. A task's last result is fetched to see it fail."""
@@ -202,11 +203,14 @@ class Submitter:
         at_once = self.capacity.parallelism * (1 if borrows or self.capacity.limits else 2)
         results: list[Any] = []
         running: list[ObjectRef[Any]] = []
+        submitted: Iterator[Any] = itertools.starmap(task.remote, calls)  # Keeps no input.
         try:
-            while running or len(results) < len(calls):
-                while len(running) < at_once and len(results) < len(calls):
-                    results.append(task.remote(*calls[len(results)]))
-                    running.append(results[-1] if num_returns == 1 else results[-1][-1])
+            while True:
+                for result in itertools.islice(submitted, at_once - len(running)):
+                    results.append(result)
+                    running.append(result if num_returns == 1 else result[-1])
+                if not running:
+                    break
                 done = self.wait(running, lambda: name)[0]
                 running.remove(done)
                 objects.get(done)
