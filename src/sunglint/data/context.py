@@ -12,6 +12,7 @@ from sunglint.core.labels import Selector
 from sunglint.core.resources import check_amount
 from sunglint.core.spelling import suggestion
 from sunglint.data._arguments import whole_number
+from sunglint.data.checkpoint import CheckpointConfig
 
 __all__ = ["DataContext", "ExecutionOptions", "ExecutionResources"]
 
@@ -87,6 +88,8 @@ class DataContext(_Settings):
     """Warn when an operator's blocks differ in their columns."""
     scheduling_strategy: Any = "DEFAULT"
     enable_arrow_backed_pandas_conversion: bool = True
+    checkpoint_config: CheckpointConfig | None = None
+    """With this, a write that was cut short goes on from where it was."""
     enable_optimizer: bool = True
     """With False, each call runs as an operator of its own, as it was written."""
 
@@ -117,6 +120,8 @@ class DataContext(_Settings):
         for name, amount in self._excluded.items():
             check_amount(amount, f"exclude_resources.{name}")
         whole_number(self.target_min_block_size, "target_min_block_size", least=0)
+        if not isinstance(config := self.checkpoint_config, CheckpointConfig | None):
+            raise TypeError(f"checkpoint_config must be a data CheckpointConfig, not {config!r}.")
         whole_number(self.max_errored_blocks, "max_errored_blocks", least=-1)
         whole_number(self.max_map_retries, "max_map_retries", least=0)
         for name, kind in (("retried_map_errors", str), ("actor_task_retry_on_errors", type)):

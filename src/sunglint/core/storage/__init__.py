@@ -1,0 +1,1 @@
+"""Paths and locks on any filesystem, which Train and Data share."""
