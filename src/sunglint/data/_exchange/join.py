@@ -16,7 +16,7 @@ from sunglint.data._exchange import outputs
 from sunglint.data._exchange.keys import plain, plain_type, require_keys
 from sunglint.data._exchange.matching import Keep, Side, match
 from sunglint.data._exchange.partitioning import by_hash
-from sunglint.data._exchange.scatter import Layout, common_schema, count_bytes, runs
+from sunglint.data._exchange.scatter import Layout, common_schema, count_bytes, drain, runs
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._plan.nodes import Node, Partition, Pieces, Redistribution
 from sunglint.data._plan.step import Columns
@@ -89,7 +89,7 @@ class Join(Redistribution):
         work = self._planned(stored, layout.partition_bytes)
         count = max(self.least_partitions, layout.count(sum(map(count_bytes, stored))))
         divided = [
-            by_hash(pieces, side.keys, submitter, self.name, count, work.types)
+            by_hash(drain(pieces), side.keys, submitter, self.name, count, work.types)
             if count_rows(pieces)
             else [[]] * count
             for pieces, side in zip(stored, work.sides, strict=True)

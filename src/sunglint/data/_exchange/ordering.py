@@ -29,7 +29,6 @@ class SortKey(NamedTuple):
 
 
 def sort_block(block: Block, order: Sequence[SortKey]) -> Block:
-    block = block.combine_chunks()
     return take(block, sort_indices(block, order))
 
 

@@ -57,4 +57,4 @@ def _joined(*blocks: Block) -> Iterable[Block]:
 
 
 def _empty(schema: pa.Schema) -> Iterable[Block]:
-    return [pa.Table.from_batches([], schema)]
+    return [pa.Table.from_batches([], schema)] if schema.names else []

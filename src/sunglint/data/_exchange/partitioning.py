@@ -7,7 +7,7 @@ holds an empty piece, for its schema.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from sunglint.data._exchange.scatter import (
     by_top_bits,
     common_schema,
     count_bytes,
+    drain,
     rows_of,
     runs,
     scatter,
@@ -36,7 +37,7 @@ _RUNS_PER_SAMPLER = 4
 
 
 def by_hash(
-    pieces: Sequence[Piece],
+    pieces: Iterable[Piece],
     keys: Sequence[str],
     submitter: Submitter,
     name: str,
@@ -44,6 +45,7 @@ def by_hash(
     types: Sequence[pa.DataType] | None = None,
 ) -> list[list[Piece]]:
     """`count` partitions, or as many as suit their size. Keys are hashed as `types`, if given."""
+    pieces = list(pieces)
     schema = common_schema(pieces)
     if schema.names:
         require_keys(schema, keys, name)
@@ -52,11 +54,11 @@ def by_hash(
     types = types or [plain_type(schema.field(key).type) for key in keys]
     count = count or Layout.of(submitter).count(count_bytes(pieces))
     router = _HashRouter(count, pa.schema(zip(keys, types, strict=True)))
-    return scatter(pieces, router, submitter, name, Request())
+    return scatter(drain(pieces), router, submitter, name, Request())
 
 
 def by_range(
-    pieces: Sequence[Piece],
+    pieces: Iterable[Piece],
     order: Sequence[SortKey],
     submitter: Submitter,
     name: str,
@@ -73,13 +75,14 @@ class Range(NamedTuple):
 
 
 def ranges(
-    pieces: Sequence[Piece],
+    pieces: Iterable[Piece],
     order: Sequence[SortKey],
     submitter: Submitter,
     name: str,
     count: int | None = None,
 ) -> list[Range]:
     """As `by_range`. A key that would fill a partition gets one to itself."""
+    pieces = list(pieces)
     schema = common_schema(pieces)
     if schema.names:
         require_keys(schema, [key.column for key in order], name)
@@ -90,7 +93,7 @@ def ranges(
         return [Range(list(pieces))]
     sample = _sample(pieces, key_schema(schema, order), count, submitter, name)
     router, alone = choose_cuts(sample, order, count)
-    parts = scatter(pieces, router, submitter, name, Request())
+    parts = scatter(drain(pieces), router, submitter, name, Request())
     return [Range(part, index in alone) for index, part in enumerate(parts)]
 
 

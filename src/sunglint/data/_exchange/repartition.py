@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from sunglint.data._blocks.block import count_rows, divide, even_sizes
+from sunglint.data._blocks.block import Block, concat, count_rows, divide, even_sizes
 from sunglint.data._exchange import outputs
 from sunglint.data._exchange.ordering import SortKey
 from sunglint.data._exchange.partitioning import by_hash
-from sunglint.data._exchange.scatter import common_schema
+from sunglint.data._exchange.scatter import drain
 from sunglint.data._exchange.sort import sorting
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._plan.nodes import Node, Partition, Pieces, Redistribution
-from sunglint.data._plan.step import Columns
+from sunglint.data._plan.step import Columns, Step
+from sunglint.data.context import DataContext
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,6 @@ class Repartition(Redistribution):
     keys: tuple[str, ...] = ()
     sorts: bool = False
     """Each block is sorted by the keys."""
-    rows: int | None = None
 
     name = "Repartition"
     keeps_rows = True
@@ -34,15 +34,13 @@ class Repartition(Redistribution):
         self, inputs: Sequence[Node], run: Callable[[Node], Pieces], submitter: Submitter
     ) -> Sequence[Partition]:
         pieces = list(run(inputs[0]))
+        if not pieces:
+            return []
+        schema = max(pieces, key=lambda piece: piece.rows).schema
         if self.keys:
-            parts = by_hash(pieces, self.keys, submitter, self.name, self.blocks)
-        elif self.rows:
-            full, rest = divmod(count_rows(pieces), self.rows)
-            parts = divide(pieces, [self.rows] * full + [rest] * (rest > 0 or not full))
+            parts = by_hash(drain(pieces), self.keys, submitter, self.name, self.blocks)
         else:
             parts = divide(pieces, even_sizes(count_rows(pieces), self.blocks))
-        schema = pieces[0].schema if pieces else common_schema(())
-        schema = next((piece.schema for piece in pieces if piece.rows), schema)
         order = [SortKey(key) for key in self.keys]
         return [
             sorting(part, order, outputs.fits_a_block(part, submitter))
@@ -50,3 +48,18 @@ class Repartition(Redistribution):
             else outputs.one_block(part, schema, submitter)
             for part in parts
         ]
+
+
+class JoinBlocks(Step):
+    """One block of all that a task is given."""
+
+    name = "Repartition"
+    keeps_rows = True
+    shapes_blocks = True
+
+    def needs(self, wanted: Columns) -> Columns:
+        return wanted
+
+    def apply(self, blocks: Iterable[Block], context: DataContext) -> Iterable[Block]:
+        given = list(blocks)
+        return [concat(given)] if given else []

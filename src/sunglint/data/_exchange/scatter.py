@@ -13,7 +13,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +25,8 @@ from sunglint.data._exchange.ordering import Indices, argsort, take
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._plan.compute import Request
 from sunglint.data._plan.nodes import TASK_BYTES
+
+T = TypeVar("T")
 
 _LEAST_SLICE_BYTES = 2**17
 _LEAST_OBJECT_BYTES = 2**20
@@ -98,6 +100,13 @@ class _Job(NamedTuple):
     sliced: bool
 
 
+def drain(items: list[T]) -> Iterator[T]:
+    """Hand the items over, so that the list no longer keeps them alive."""
+    items.reverse()
+    while items:
+        yield items.pop()
+
+
 def count_bytes(pieces: Iterable[Piece]) -> int:
     return sum(piece.nbytes for piece in pieces)
 
@@ -135,12 +144,12 @@ def rows_of(slices: Sequence[tuple[int, int]], blocks: Sequence[Block]) -> list[
 
 
 def scatter(
-    pieces: Sequence[Piece], router: Router, submitter: Submitter, name: str, request: Request
+    pieces: Iterable[Piece], router: Router, submitter: Submitter, name: str, request: Request
 ) -> list[list[Piece]]:
-    """The pieces of each of the router's partitions."""
+    """The pieces of each partition. Given a `drain`, it frees the old rows as they move."""
     layout = Layout.of(submitter)
-    schema: pa.Schema | None = common_schema(pieces)
     spans = [_Span(0, router.count, [piece for piece in pieces if piece.rows])]
+    schema: pa.Schema | None = common_schema(spans[0].pieces)
     widest = router.count
     while widest > 1:
         fan_out, run_bytes = layout.round(widest)
@@ -150,14 +159,14 @@ def scatter(
             parts = [_Span(low, high, []) for low, high in itertools.pairwise(edges)]
             narrower += [part for part in parts if part.stop > part.first]
             first_row = 0
-            for run in runs(held, run_bytes):
+            for run in runs(drain(held), run_bytes):
                 job = _Job(router, schema, first_row, edges, layout.sliced)
                 calls.append((job, *arguments(run)))
                 targets.append(parts)
                 first_row += sum(piece.rows for piece in run)
         returns = 2 if layout.sliced else fan_out + 1
         results = submitter.finish_each(_scatter_run, f"{name}Map", request, calls, returns)
-        for parts, (*refs, report) in zip(targets, results, strict=True):
+        for parts, (*refs, report) in zip(targets, drain(results), strict=True):
             stored, sizes = objects.get(report)
             start = 0
             for part, ref, (rows, nbytes) in zip(parts, itertools.cycle(refs), sizes):
@@ -173,9 +182,9 @@ def _scatter_run(job: _Job, slices: Sequence[tuple[int, int]], *blocks: Block) -
     """The run or its parts, and then their schema and each part's rows and bytes."""
     given = rows_of(slices, blocks)
     if job.schema is None:
-        block = concat(given).combine_chunks()
+        block = concat(given)
     else:
-        block = concat([conform(each, job.schema) for each in given]).combine_chunks()
+        block = concat([conform(each, job.schema) for each in given])
         block = job.router.marked(block, job.first_row)
     indices, ends = job.router.arrange(block)
     cuts = list(itertools.pairwise(np.append(0, ends)[job.edges].tolist()))
@@ -183,5 +192,6 @@ def _scatter_run(job: _Job, slices: Sequence[tuple[int, int]], *blocks: Block) -
         stored = [compact(take(block, indices))]
         parts = [stored[0].slice(start, stop - start) for start, stop in cuts]
     else:
+        block = block.combine_chunks()  # Or each `take` would.
         stored = parts = [compact(take(block, indices[start:stop])) for start, stop in cuts]
     return *stored, (stored[0].schema, [(part.num_rows, part.nbytes) for part in parts])

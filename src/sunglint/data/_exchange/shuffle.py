@@ -16,7 +16,7 @@ from sunglint.data._blocks.block import Block, Piece, concat, count_rows
 from sunglint.data._exchange import outputs
 from sunglint.data._exchange.keys import random_keys
 from sunglint.data._exchange.ordering import Indices, argsort, take
-from sunglint.data._exchange.scatter import Router, by_top_bits, common_schema, scatter
+from sunglint.data._exchange.scatter import Router, by_top_bits, common_schema, drain, scatter
 from sunglint.data._execution.executor import execute
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._plan.compute import Request
@@ -51,19 +51,18 @@ class RandomShuffle(Redistribution):
         router = _RandomRouter(outputs.task_count(pieces, submitter), salt)
         if router.count == 1:
             return [outputs.reading(functools.partial(_shuffled, router), pieces)]
-        parts = scatter(pieces, router, submitter, self.name, self.request)
+        parts = scatter(drain(pieces), router, submitter, self.name, self.request)
         return [outputs.reading(_by_key, part) for part in parts if part]
 
 
 @dataclass(frozen=True)
 class RandomizeBlockOrder(Redistribution):
+    """It needs every column, since dropping one would change where blocks are cut."""
+
     seed: Seed
 
     name = "RandomizeBlockOrder"
     keeps_rows = True
-
-    def needs(self, wanted: Columns) -> Columns:
-        return wanted
 
     def partitions(
         self, inputs: Sequence[Node], run: Callable[[Node], Pieces], submitter: Submitter
@@ -97,6 +96,6 @@ def _shuffled(router: _RandomRouter, *blocks: Block) -> Iterable[Block]:
 
 
 def _by_key(*blocks: Block) -> Iterable[Block]:
-    block = concat(blocks).combine_chunks()
+    block = concat(blocks)
     order = argsort(block.columns[-1].to_numpy())
     return [take(block.remove_column(block.num_columns - 1), order)]

@@ -15,7 +15,7 @@ from sunglint.data._exchange import outputs
 from sunglint.data._exchange.keys import floats, integers, nulls, plain, plain_type, require_keys
 from sunglint.data._exchange.ordering import Indices, SortKey, argsort, sort_block
 from sunglint.data._exchange.partitioning import ranges
-from sunglint.data._exchange.scatter import Layout, Router, common_schema, runs, scatter
+from sunglint.data._exchange.scatter import Layout, Router, common_schema, drain, runs, scatter
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._plan.compute import Request
 from sunglint.data._plan.nodes import Node, Partition, Pieces, Redistribution
@@ -50,7 +50,7 @@ class Sort(Redistribution):
             return self._sorted(pieces, submitter)
         router = _BoundaryRouter(self.order[0], self.boundaries, schema)
         tasks = []
-        for part in scatter(pieces, router, submitter, self.name, Request()):
+        for part in scatter(drain(pieces), router, submitter, self.name, Request()):
             if not part:
                 tasks.append(outputs.no_rows(schema))
             elif outputs.fits_a_block(part, submitter):
@@ -59,10 +59,10 @@ class Sort(Redistribution):
                 tasks += self._sorted(part, submitter)
         return tasks
 
-    def _sorted(self, pieces: Sequence[Piece], submitter: Submitter) -> list[Partition]:
+    def _sorted(self, pieces: list[Piece], submitter: Submitter) -> list[Partition]:
         count = outputs.task_count(pieces, submitter)
         tasks: list[Partition] = []
-        for part, one_key in ranges(pieces, self.order, submitter, self.name, count):
+        for part, one_key in ranges(drain(pieces), self.order, submitter, self.name, count):
             if one_key:
                 tasks += map(outputs.unchanged, runs(part, Layout.of(submitter).partition_bytes))
             elif part:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,12 +13,12 @@ import numpy as np
 from sunglint.data._arguments import refuse, whole_number
 from sunglint.data._exchange.keys import key_names
 from sunglint.data._exchange.ordering import SortKey
-from sunglint.data._exchange.repartition import Repartition
+from sunglint.data._exchange.repartition import JoinBlocks, Repartition
 from sunglint.data._exchange.shuffle import RandomizeBlockOrder, RandomShuffle
 from sunglint.data._exchange.sort import Sort
 from sunglint.data._methods.base import DatasetBase
 from sunglint.data._plan.compute import Request, TaskPoolStrategy
-from sunglint.data._plan.nodes import Exchange
+from sunglint.data._plan.nodes import Exchange, Map
 from sunglint.data._seeds import RandomSeedConfig, Seed
 
 if TYPE_CHECKING:
@@ -86,7 +87,8 @@ class ReorderingMethods(DatasetBase):
             rows = whole_number(target_num_rows_per_block, "target_num_rows_per_block")
             if shuffle or sort or keys is not None:
                 raise ValueError("shuffle, keys and sort need num_blocks, not a number of rows.")
-            return self._derived(Exchange((self._plan,), Repartition(0, rows=rows)))
+            tasks = Map(self._plan, (JoinBlocks(),), TaskPoolStrategy(), Request())
+            return self._derived(replace(tasks, needs_min_rows=True, exact_rows=rows))
         if strict:
             warnings.warn("strict has no effect without target_num_rows_per_block.", stacklevel=2)
         columns = key_names(keys, "keys") if keys else ()

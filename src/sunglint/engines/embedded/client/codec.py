@@ -29,6 +29,9 @@ ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 
 _ALIGNMENT = 64
 _MOST_MAPPINGS = 30_000  # Linux allows a process 65,530 of all kinds.
+_SPILL_STEP = 2**16
+"""Linux caches a disk file in pieces as large as the writes, up to 2 MB, and maps a whole piece for
+one byte. A reader of short stretches of many files would hold many times what it read."""
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
 
 
@@ -124,7 +127,7 @@ class Codec:
         while True:
             path = self._engine.ask(wire.Allocate(0, size, spill_above), str)
             try:
-                _write(path, size, parts, spans)
+                _write(path, size, parts, spans, size if spill_above is None else _SPILL_STEP)
                 return wire.Packed(refs, (), path, tuple(spans))
             except BaseException as error:
                 self._engine.send(wire.Abandon(path))
@@ -160,7 +163,7 @@ class Codec:
 
 
 def _write(
-    path: str, size: int, parts: list[memoryview], spans: list[tuple[int, int, bool]]
+    path: str, size: int, parts: list[memoryview], spans: list[tuple[int, int, bool]], step: int
 ) -> None:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
     try:
@@ -168,7 +171,7 @@ def _write(
         for part, (offset, _, _) in zip(parts, spans, strict=True):
             written = 0
             while written < len(part):
-                written += os.pwrite(descriptor, part[written:], offset + written)
+                written += os.pwrite(descriptor, part[written : written + step], offset + written)
     finally:
         os.close(descriptor)
 
