@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from sunglint.core import objects
 from sunglint.data._arguments import no_such_attribute, optional_number, whole_number
 from sunglint.data._blocks import batches, batching
 from sunglint.data._blocks.block import Block, Piece
+from sunglint.data._blocks.prefetching import Batches, prepared
 from sunglint.data._blocks.schema import Schema
+from sunglint.data._plan.nodes import Stored
+from sunglint.data.collate_fn import CollateFn
 from sunglint.data.context import DataContext
+
+if TYPE_CHECKING:
+    from sunglint.data.dataset import MaterializedDataset
 
 __all__ = ["DataIterator"]
 
@@ -30,6 +38,14 @@ class _Epochs(Generic[T]):
         return self._start()
 
 
+@dataclass
+class _Figures:
+    epochs: int = 0
+    rows: int = 0
+    waiting_s: float = 0
+    working_s: float = 0
+
+
 class DataIterator:
     """Made by `Dataset.iterator`, `streaming_split` and Train. Each loop over it is one epoch."""
 
@@ -42,6 +58,7 @@ class DataIterator:
         self._pieces = pieces
         self._schema = schema
         self._context = context
+        self._figures = _Figures()
 
     def iter_batches(
         self,
@@ -52,11 +69,12 @@ class DataIterator:
         drop_last: bool = False,
         local_shuffle_buffer_size: int | None = None,
         local_shuffle_seed: int | None = None,
+        _collate_fn: Callable[[Any], Any] | None = None,
     ) -> Iterable[Any]:
         """Batches of `batch_size` rows, the last perhaps smaller; with None, whole blocks.
 
-        NumPy batches may be read-only. `prefetch_batches` has no effect, since blocks are always
-        made ahead of their reader.
+        NumPy batches may be read-only. Blocks are always made ahead of their reader, so
+        `prefetch_batches` only says how far ahead a collate function runs, on another thread.
         """
         whole_number(prefetch_batches, "prefetch_batches", least=0)
         size = optional_number(batch_size, "batch_size")
@@ -66,9 +84,9 @@ class DataIterator:
         form = batches.parse_format(batch_format)
         arrow_dtypes = self._context.enable_arrow_backed_pandas_conversion
 
-        def epoch() -> Iterator[Any]:
-            with contextlib.closing(self._pieces()) as pieces:
-                blocks: Iterable[Block] = map(fetch, pieces)
+        def epoch() -> Batches:
+            with contextlib.closing(self._blocks()) as stream:
+                blocks: Iterable[Block] = stream
                 if buffer_rows:
                     blocks = batching.shuffled(blocks, buffer_rows, local_shuffle_seed)
                 for run in batching.whole_batches(blocks, size, drop_last):
@@ -78,7 +96,9 @@ class DataIterator:
                         for block in batching.slices(run, size):
                             yield batches.to_batch(block, form, arrow_dtypes)
 
-        return _Epochs(epoch)
+        if _collate_fn is None:
+            return _Epochs(epoch)
+        return _Epochs(lambda: prepared(epoch(), _collate_fn, prefetch_batches))
 
     def iter_torch_batches(
         self,
@@ -87,43 +107,81 @@ class DataIterator:
         batch_size: int | None = 256,
         dtypes: Any = None,
         device: Any = "auto",
-        collate_fn: Callable[[dict[str, Any]], Any] | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
         drop_last: bool = False,
         local_shuffle_buffer_size: int | None = None,
         local_shuffle_seed: int | None = None,
         pin_memory: bool = False,
     ) -> Iterable[Any]:
-        """Batches as dicts of tensors, or as `collate_fn` makes them from dicts of arrays.
+        """Batches as dicts of tensors, or as `collate_fn` makes them.
 
         `dtypes` is one torch dtype, or a dict with one for each column. The device "auto" is the
-        training worker's own, and the CPU anywhere else.
+        training worker's own, and the CPU anywhere else. `collate_fn` is given dicts of arrays,
+        unless its class in `sunglint.data.collate_fn` asks for another form.
         """
-        from sunglint.data._blocks import torch_batches
+        from sunglint.data._blocks.torch_batches import Converter
 
-        convert = torch_batches.converter(dtypes, device, collate_fn, pin_memory)
-        arrays = self.iter_batches(
-            prefetch_batches=prefetch_batches,
+        converter = Converter(dtypes, device, collate_fn, pin_memory)
+        ahead = whole_number(prefetch_batches, "prefetch_batches", least=0)
+        collated = self.iter_batches(
+            prefetch_batches=ahead if converter.is_slow else 0,
             batch_size=batch_size,
+            batch_format=collate_fn._format if isinstance(collate_fn, CollateFn) else "numpy",
             drop_last=drop_last,
             local_shuffle_buffer_size=local_shuffle_buffer_size,
             local_shuffle_seed=local_shuffle_seed,
+            _collate_fn=converter.collate,
         )
-        return _Epochs(lambda: (convert(batch) for batch in arrays))
+        return _Epochs(lambda: (converter.place(batch) for batch in collated))
 
     def iter_rows(self) -> Iterable[dict[str, Any]]:
         """Each row as a dict."""
 
         def epoch() -> Iterator[dict[str, Any]]:
-            with contextlib.closing(self._pieces()) as pieces:
-                for piece in pieces:
-                    for block in batching.slices(fetch(piece), _ROWS_AT_ONCE):
-                        yield from batches.to_rows(block)
+            with contextlib.closing(self._blocks()) as blocks:
+                for block in blocks:
+                    for part in batching.slices(block, _ROWS_AT_ONCE):
+                        yield from batches.to_rows(part)
 
         return _Epochs(epoch)
 
     def schema(self) -> Schema | None:
         """The schema of the dataset that this reads."""
         return self._schema()
+
+    def materialize(self) -> MaterializedDataset:
+        """Read one epoch, and keep its rows as a dataset."""
+        from sunglint.data._methods.base import DatasetBase
+
+        return DatasetBase(Stored([]), self._context)._holding(list(self._pieces()))
+
+    def get_context(self) -> DataContext:
+        """The settings of the dataset that this reads."""
+        return self._context
+
+    def stats(self) -> str:
+        """How long this iterator's consumer has waited for data, and how long it has worked."""
+        figures = self._figures
+        return (
+            f"Epochs: {figures.epochs}. Rows: {figures.rows:,}. "
+            f"Waiting for blocks: {figures.waiting_s:.2f} s. "
+            f"Batching and consuming: {figures.working_s:.2f} s."
+        )
+
+    def _blocks(self) -> Generator[Block, None, None]:
+        figures = self._figures
+        figures.epochs += 1
+        asked = time.perf_counter()
+        with contextlib.closing(self._pieces()) as pieces:
+            for block in map(fetch, pieces):
+                given = time.perf_counter()
+                figures.waiting_s += given - asked
+                figures.rows += block.num_rows
+                try:
+                    yield block
+                finally:
+                    asked = time.perf_counter()
+                    figures.working_s += asked - given
 
     def __iter__(self) -> NoReturn:
         raise TypeError("A DataIterator is not iterable itself. Use iter_batches() or iter_rows().")

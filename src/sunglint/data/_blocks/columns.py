@@ -131,11 +131,22 @@ def restored(array: NDArray[Any], original: pa.ChunkedArray) -> Column:
         with contextlib.suppress(*_REFUSED):
             return column.cast(kind)
         return column
-    if pa.types.is_struct(kind) and any(row and len(row) != kind.num_fields for row in array):
-        return from_user(array, kind)  # Arrow would drop a field that was added.
+    if fields := _field_paths(kind):
+        # Told the type, Arrow would drop a field that was added.
+        inferred = from_user(array, kind)
+        if not _field_paths(inferred.type) <= fields:
+            return inferred
     with contextlib.suppress(*_REFUSED):
         return pa.array(array, kind)
     return from_user(array, kind)
+
+
+def _field_paths(kind: pa.DataType) -> set[tuple[str, ...]]:
+    if tensors.is_list(kind):
+        return _field_paths(kind.value_type)
+    if not pa.types.is_struct(kind):
+        return set()
+    return {(field.name, *rest) for field in kind for rest in {(), *_field_paths(field.type)}}
 
 
 def _plain_array(values: Any) -> NDArray[Any]:

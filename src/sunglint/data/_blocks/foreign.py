@@ -7,7 +7,10 @@ pickle runs whatever code its writer chose.
 from __future__ import annotations
 
 import json
+import math
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from sunglint.data._blocks import python_objects, tensors
@@ -23,12 +26,37 @@ def adopt_schema(schema: pa.Schema) -> pa.Schema:
     return pa.schema(map(_adopted_field, schema), schema.metadata)
 
 
-def adopt(table: pa.Table) -> pa.Table:
+def adopt(table: pa.Table, keep: pa.DataType | None = None) -> pa.Table:
+    """Columns of the type `keep` stay as they are."""
     for index, field in enumerate(table.schema):
-        if (own := _adopted_field(field)) is not field:
+        if field.type != keep and (own := _adopted_field(field)) is not field:
             chunks = [_adopted_chunk(chunk, own.type) for chunk in table.column(index).chunks]
             table = table.set_column(index, own, pa.chunked_array(chunks, own.type))
     return table
+
+
+def adopt_huggingface(table: pa.Table) -> pa.Table:
+    """Its Array2D to Array5D are nested lists, in types that only `datasets` can load."""
+    for index, field in enumerate(table.schema):
+        if getattr(field.type, "extension_name", "").startswith("datasets."):
+            chunks = [
+                _from_nested(chunk.storage, field.type.shape) for chunk in table[index].chunks
+            ]
+            table = table.set_column(index, field.name, pa.chunked_array(chunks))
+    return adopt(table).replace_schema_metadata()
+
+
+def _from_nested(lists: pa.Array, shape: tuple[Any, ...]) -> pa.Array:
+    values = lists
+    for _ in shape:
+        values = values.flatten()
+    if shape[0] is not None:
+        return tensors.from_sized(
+            values, lists.is_null(), pa.fixed_shape_tensor(values.type, shape)
+        )
+    lengths = lists.value_lengths().fill_null(0).to_numpy().astype(np.int64)
+    shapes = pa.array([[n, *shape[1:]] for n in lengths.tolist()], pa.list_(pa.int64()))
+    return tensors.ragged(values, lengths * math.prod(shape[1:]), shapes, lists.is_null())
 
 
 def _adopted_field(field: pa.Field) -> pa.Field:

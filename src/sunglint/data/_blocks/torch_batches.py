@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -12,37 +13,68 @@ from numpy.typing import NDArray
 from sunglint.core import device as worker_device
 
 
-def converter(
-    dtypes: Any, device: Any, collate_fn: Callable[[Any], Any] | None, pin_memory: bool
-) -> Callable[[dict[str, NDArray[Any]]], Any]:
-    if collate_fn is not None and (dtypes is not None or device != "auto"):
-        raise ValueError("With collate_fn, leave dtypes and device unset, and set them in it.")
-    if device == "auto":
-        device = worker_device.current()
-    target = torch.device("cpu" if device is None else device)
-    pin = pin_memory and torch.cuda.is_available()
+class Converter:
+    """`collate` may run on any thread. `place` runs on the consumer's, with its CUDA stream."""
 
-    def place(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            if device is None and collate_fn is not None:
-                return value
-            return (value.pin_memory() if pin and value.is_cpu else value).to(
-                target, non_blocking=pin
-            )
-        if type(value) is dict:
-            return {key: place(item) for key, item in value.items()}
-        return type(value)(map(place, value)) if type(value) in (list, tuple) else value
+    def __init__(
+        self, dtypes: Any, device: Any, collate_fn: Callable[[Any], Any] | None, pin_memory: bool
+    ) -> None:
+        if collate_fn is not None and not callable(collate_fn):
+            raise ValueError(f"collate_fn must be callable, not {collate_fn!r}.")
+        if collate_fn is not None and (dtypes is not None or device != "auto"):
+            raise ValueError("With collate_fn, leave dtypes and device unset, and set them in it.")
+        if device == "auto":
+            device = worker_device.current()
+        self._device = None if device is None else torch.device(device)
+        self._dtypes = dtypes
+        self._collate_fn = collate_fn
+        self._pins = pin_memory and torch.cuda.is_available()
 
-    def convert(batch: dict[str, NDArray[Any]]) -> Any:
-        # Blocks are shared and read-only, and torch has no way to honour that.
-        batch = {
-            name: np.require(array, requirements=["C", "W", "O"]) for name, array in batch.items()
-        }
-        if collate_fn is not None:
-            return place(collate_fn(batch))
-        return {name: place(_tensor(name, array, dtypes)) for name, array in batch.items()}
+    @property
+    def is_slow(self) -> bool:
+        """Whether `collate` does enough to be worth the handover to another thread."""
+        on_accelerator = self._device is not None and self._device.type != "cpu"
+        return self._collate_fn is not None or self._pins or on_accelerator
 
-    return convert
+    def collate(self, batch: Any) -> Any:
+        if isinstance(batch, dict):
+            batch = {name: _owned(array) for name, array in batch.items()}
+        if self._collate_fn is not None:
+            collated = self._collate_fn(batch)
+        else:
+            collated = {name: _tensor(name, array, self._dtypes) for name, array in batch.items()}
+        if not self._pins:
+            return collated
+        return _each_tensor(collated, lambda each: each.pin_memory() if each.is_cpu else each)
+
+    def place(self, batch: Any) -> Any:
+        if self._device is None:
+            return batch
+        return _each_tensor(batch, lambda each: each.to(self._device, non_blocking=self._pins))
+
+
+def _owned(array: NDArray[Any]) -> NDArray[Any]:
+    """Blocks are shared and read-only, and torch has no way to honour that."""
+    array = np.require(array, requirements=["C", "W", "O"])
+    if array.dtype == object:
+        for position, row in enumerate(array):
+            if isinstance(row, np.ndarray) and not row.flags.writeable:
+                array[position] = row.copy()
+    return array
+
+
+def _each_tensor(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, MutableMapping):
+        changed = copy.copy(value)
+        for key, item in value.items():
+            changed[key] = _each_tensor(item, change)
+        return changed
+    if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        make = getattr(value, "_make", type(value))
+        return make(_each_tensor(item, change) for item in value)
+    return value
 
 
 def _tensor(name: str, array: NDArray[Any], dtypes: Any) -> torch.Tensor:
@@ -50,9 +82,10 @@ def _tensor(name: str, array: NDArray[Any], dtypes: Any) -> torch.Tensor:
         raise ValueError(f"dtypes has no entry for the column {name!r}. It has {list(dtypes)}.")
     dtype = dtypes[name] if isinstance(dtypes, Mapping) else dtypes
     if array.dtype == object and all(isinstance(row, np.ndarray) for row in array):
-        if len({row.shape for row in array}) > 1:
+        if len(shapes := sorted({row.shape for row in array})) > 1:
             raise ValueError(
-                f"The rows of the column {name!r} differ in length. Pad them in a collate_fn."
+                f"The rows of the column {name!r} differ in shape, as {shapes[0]} and "
+                f"{shapes[-1]} do. Resize them with map, or pad them in a collate_fn."
             )
         array = np.stack(list(array))
     if array.dtype.kind not in "biufc":

@@ -11,10 +11,11 @@ from sunglint.data._blocks import batches
 from sunglint.data._methods.base import DatasetBase
 from sunglint.data._plan.compute import Compute, Request, TaskPoolStrategy, choose_compute
 from sunglint.data._plan.nodes import Map
+from sunglint.data._seeds import RandomSeedConfig, Seed
 from sunglint.data._transforms.bad_rows import OnError, UserStep, parse_on_error
 from sunglint.data._transforms.map_batches import AddColumn, MapBatches
 from sunglint.data._transforms.map_rows import FlatMapRows, MapRows
-from sunglint.data._transforms.sampling import Sample, ShuffleBatches, seeds
+from sunglint.data._transforms.sampling import Sample, ShuffleBatches
 from sunglint.data._transforms.user_function import UserFunction
 
 if TYPE_CHECKING:
@@ -134,11 +135,13 @@ class MappingMethods(DatasetBase):
         step = AddColumn(UserFunction.parse(fn), None, col, batches.parse_format(batch_format))
         return self._applying("add_column", step, compute, concurrency, ray_remote_args)
 
-    def random_sample(self, fraction: float, *, seed: Any = None) -> Dataset:
+    def random_sample(
+        self, fraction: float, *, seed: int | RandomSeedConfig | None = None
+    ) -> Dataset:
         """Keep each row with the chance `fraction`. A seed picks the same rows on any machine."""
         if not (isinstance(fraction, numbers.Real) and 0 <= fraction <= 1):
             raise ValueError(f"fraction must be between 0 and 1, not {fraction!r}.")
-        step = Sample(seeds(seed), 0, fraction)
+        step = Sample(Seed.parse(seed), 0, fraction)
         return self._derived(
             Map(self._plan, (step,), TaskPoolStrategy(), Request(), needs_min_rows=True)
         )
@@ -147,7 +150,7 @@ class MappingMethods(DatasetBase):
         self,
         batch_size: int | None = None,
         *,
-        seed: Any = None,
+        seed: int | RandomSeedConfig | None = None,
         compute: TaskPoolStrategy | None = None,
         num_cpus: float | None = None,
         memory: float | None = None,
@@ -155,7 +158,7 @@ class MappingMethods(DatasetBase):
         """Shuffle the rows within each run of at most `batch_size`, or with None of each block."""
         if not isinstance(compute, TaskPoolStrategy | None):
             raise TypeError(f"compute must be a TaskPoolStrategy, not {compute!r}.")
-        step = ShuffleBatches(seeds(seed), optional_number(batch_size, "batch_size"))
+        step = ShuffleBatches(Seed.parse(seed), optional_number(batch_size, "batch_size"))
         chosen = choose_compute(False, compute, None)
         request = Request.parse("shuffle_batches", chosen, None, num_cpus=num_cpus, memory=memory)
         return self._derived(Map(self._plan, (step,), chosen, request, needs_min_rows=True))

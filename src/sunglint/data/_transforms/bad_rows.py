@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from sunglint.core import uris
 from sunglint.data._arguments import optional_number
 from sunglint.data._blocks import columns, foreign, python_objects
 from sunglint.data._blocks.block import Block
@@ -59,7 +60,7 @@ class BadRows:
         self, path: str | os.PathLike[str] | None = None, *, limit: int | None = None
     ) -> None:
         self.path = None if path is None else os.fspath(path)
-        if self.path is not None and "://" not in self.path:
+        if self.path is not None and not uris.is_uri(self.path):
             self.path = os.path.abspath(os.path.expanduser(self.path))
         self.limit = optional_number(limit, "limit", least=0)
         self._held: list[Block] | None = []
@@ -79,7 +80,8 @@ class BadRows:
         return from_blocks(list(self._blocks()) or [pa.table({_COLUMN: pa.nulls(0, _ERROR)})])
 
     def __repr__(self) -> str:
-        return f"BadRows(path={self.path!r}, limit={self.limit})"
+        path = self.path and uris.without_secrets(self.path)
+        return f"BadRows(path={path!r}, limit={self.limit})"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_held": None, "_seen": set()}
@@ -141,8 +143,8 @@ def parse_on_error(on_error: Any) -> BadRows | None:
 def _open(path: str) -> tuple[Any, str]:
     import pyarrow.fs
 
-    if "://" in path:
-        return tuple(pyarrow.fs.FileSystem.from_uri(path))
+    if uris.is_uri(path):
+        return uris.resolve(path, "The path of BadRows")
     return pyarrow.fs.LocalFileSystem(), path
 
 
@@ -263,9 +265,9 @@ class _Tally(Listener):
     def close(self) -> None:
         if total := self._types.total():
             logger.warning(
-                "%s set aside %s (%s). BadRows.to_dataset() has them%s.",
+                "%s set aside %s (%s). To see them, call to_dataset() on its %r.",
                 self._operator,
                 "1 bad row" if total == 1 else f"{total:,} bad rows",
                 ", ".join(f"{count:,} {name}" for name, count in self._types.most_common()),
-                f", from {self._bad_rows.path}" if self._bad_rows.path else "",
+                self._bad_rows,
             )

@@ -7,7 +7,7 @@ the rows are divided into blocks. Each step must therefore be the first of its o
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,26 +20,26 @@ from sunglint.data._blocks import batching
 from sunglint.data._blocks.block import Block
 from sunglint.data._execution.task import current_task
 from sunglint.data._plan.step import Columns, Step
+from sunglint.data._seeds import Seed
 from sunglint.data._transforms.attended import AttendedStep, Listener
 from sunglint.data.context import DataContext
 
 
 @dataclass(frozen=True)
 class _Seeded(AttendedStep):
-    next_seed: Callable[[], int] | None
-    """Gives each execution its seed."""
-    seed: int = field(default=0, kw_only=True)
+    seed: Seed
+    salt: int = field(default=0, kw_only=True)
+    """What this execution drew from the seed."""
 
     def opened(self) -> tuple[Step, Listener]:
-        seed = self.seed if self.next_seed is None else self.next_seed()
-        return replace(self, next_seed=None, seed=seed), Listener()
+        return replace(self, salt=self.seed.next_salt()), Listener()
 
     def needs(self, wanted: Columns) -> Columns:
         return wanted or None
 
     def _draws(self, blocks: Iterable[Block]) -> Iterator[tuple[Block, NDArray[np.float64]]]:
         """Each block, with a number from 0 up to 1 for each of its rows."""
-        bits = np.random.PCG64(self.seed)
+        bits = np.random.PCG64(self.salt)
         # A float takes exactly one step of the generator, so this skips the earlier rows.
         bits.advance(current_task().first_row or 0)
         random = np.random.Generator(bits)
@@ -121,7 +121,3 @@ class HashSide(Step):
 
 def _digest(key: Any) -> bytes:
     return hashlib.blake2b(str(key).encode(), digest_size=8).digest()
-
-
-def seeds(seed: Any) -> Callable[[], int]:
-    return lambda: int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
