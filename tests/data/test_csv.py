@@ -4,7 +4,6 @@ import bz2
 import datetime
 import gzip
 
-import pyarrow as pa
 import pyarrow.fs
 import pytest
 from hypothesis import given, settings
@@ -12,8 +11,11 @@ from hypothesis import strategies as st
 from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions
 
 from sunglint.data._blocks.block import concat
-from sunglint.data._sources import csv
-from sunglint.data._sources.file_source import Fragment
+from sunglint.data._sources import streams
+from sunglint.data._sources.csv import CsvFormat
+from sunglint.data._sources.csv_file import CsvOptions
+from sunglint.data._sources.file_format import Fragment
+from sunglint.data._sources.file_source import Reading
 
 CLEAN = "name,price,qty\nZoë,12.5,3\nBob,0.25,1200\n"
 ROWS = [{"name": "Zoë", "price": 12.5, "qty": 3}, {"name": "Bob", "price": 0.25, "qty": 1200}]
@@ -27,9 +29,8 @@ def read(tmp_path_factory):
     def read(content, name="input.csv", read=None, parse=None, convert=None):
         path = folder / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        reader = csv.CsvFormat(read, parse, convert, {})
-        blocks = list(reader.read(pyarrow.fs.LocalFileSystem(), Fragment(str(path), 0)))
-        return concat(blocks or [pa.table({})])
+        reading = Reading(pyarrow.fs.LocalFileSystem(), CsvFormat(CsvOptions(read, parse, convert)))
+        return concat(list(reading.read([Fragment(str(path), 0)])))
 
     return read
 
@@ -153,15 +154,15 @@ def test_files_that_only_look_odd_are_read_as_they_are(read, content, columns):
     ],
 )
 def test_a_late_value_widens_its_whole_column(read, monkeypatch, held, usual, late, first, last):
-    monkeypatch.setattr(csv, "_CHUNK_BYTES", 1024)
-    monkeypatch.setattr(csv, "_KEPT_BYTES", 2**30 if held else 0)
+    monkeypatch.setattr(streams, "CHUNK_BYTES", 1024)
+    monkeypatch.setattr(streams, "KEPT_BYTES", 2**30 if held else 0)
     values = read("k,v\n" + f"a,{usual}\n" * 1000 + f",\nb,{late}\n")["v"].to_pylist()
     assert values == [first] * 1000 + [last]
     assert type(values[0]) is type(first)
 
 
 def test_a_late_decimal_comma_is_found_too(read, monkeypatch):
-    monkeypatch.setattr(csv, "_CHUNK_BYTES", 1024)
+    monkeypatch.setattr(streams, "CHUNK_BYTES", 1024)
     start = "k;v\n" + "a;1\n" * 1000
     assert read(f"{start}b;0,5\n")["v"].to_pylist() == [1] * 1000 + [0.5]
     with pytest.raises(ValueError, match="'1,500' in the column 'v'"):

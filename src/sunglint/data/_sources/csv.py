@@ -1,423 +1,72 @@
-"""Reads CSV files with Arrow, and catches the ways in which Arrow would misread one in silence.
-
-Arrow fixes each column's type from a file's first rows. So a file is parsed to its end before
-any of it is passed on, and parsed again whenever a later row needs a wider type.
-"""
+"""Reads CSV files: small ones whole, and large ones in spans, once the spans agree on a schema."""
 
 from __future__ import annotations
 
-import codecs
-import contextlib
-import copy
 import functools
-import io
-import logging
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv as pacsv
 import pyarrow.fs as pafs
 
-from sunglint.data._blocks.block import Block
-from sunglint.data._sources import csv_dialect as dialect
-from sunglint.data._sources.csv_dialect import DialectError
-from sunglint.data._sources.file_source import Fragment, Inspection
-from sunglint.data._sources.files import CODECS, File
+from sunglint.data._blocks.block import Block, widen
+from sunglint.data._sources.csv_file import CsvFile, CsvOptions
+from sunglint.data._sources.file_format import Fragment, Inspection
+from sunglint.data._sources.files import File
+from sunglint.data._sources.streams import Span
+from sunglint.data._sources.untyped import UntypedFormat
 
-logger = logging.getLogger("sunglint.data")
 
-_HEAD_BYTES = 64 * 2**10
-_CHUNK_BYTES = 4 * 2**20
-_KEPT_BYTES = 128 * 2**20
-"""A file whose columns are larger than this is parsed a second time, rather than held."""
-_INSPECTED_BYTES = 64 * 2**20
-_ONLY_SPACES = [" " * width for width in range(1, 17)]
+class _Settled(NamedTuple):
+    """What the inspection of a large file tells the task that reads a span of it."""
 
-_COLUMN_TYPES = "convert_options=pyarrow.csv.ConvertOptions(column_types={{{!r}: {!r}}})"
-_DECIMAL_POINT = "convert_options=pyarrow.csv.ConvertOptions(decimal_point=',')"
-_ENCODING = "read_options=pyarrow.csv.ReadOptions(encoding='cp1252')"
-
-_COMMA_DECIMAL = r"^\s*([-+]?\d+(,\d+)?([eE][-+]?\d+)?)?\s*$"
-_COMMA_THOUSANDS = r"^\s*([-+]?([1-9]\d{0,2}(,\d{3})*|0))?\s*$"
-_POINT_THOUSANDS = r"[-+]?[1-9]\d{0,2}(\.\d{3})?|0"
+    span: Span
+    schema: pa.Schema
+    decimal_point: str
 
 
 @dataclass(frozen=True)
-class CsvFormat:
-    read_options: pacsv.ReadOptions | None
-    parse_options: pacsv.ParseOptions | None
-    convert_options: pacsv.ConvertOptions | None
-    stream_options: Mapping[str, Any]
+class CsvFormat(UntypedFormat):
+    options: CsvOptions
     name = "ReadCSV"
     advice = "Choose one with convert_options=pyarrow.csv.ConvertOptions(column_types=...)."
 
-    def files_to_inspect(self, files: Sequence[File]) -> int:
-        """Inspecting a file costs as much as reading it, so only a sample is inspected."""
-        total = 0
-        for count, file in enumerate(files):
-            total += file.size
-            if total > _INSPECTED_BYTES:
-                return max(count, 1) if len(files) > 1 else 0
-        return len(files) if len(files) > 1 else 0
+    def spans(self, file: File) -> Sequence[Span]:
+        read, parse = self.options.read_options, self.options.parse_options
+        # Each of these could hide a cut that falls inside a row.
+        if parse is not None and (parse.escape_char or parse.invalid_row_handler):
+            return ()
+        return () if read is not None and read.skip_rows_after_names else super().spans(file)
 
-    def inspect(self, filesystem: pafs.FileSystem, file: File) -> Inspection:
+    def inspect(self, filesystem: pafs.FileSystem, file: File, span: Span | None) -> Inspection:
+        # A whole file's warnings come when it is read. By then, a span's types are no longer open.
+        csv = CsvFile(self.options, filesystem, file.path, span is not None and not span.start)
         rows, schema = 0, pa.schema([])
-        for block in _CsvFile(self, filesystem, file.path, warns=False).blocks():
+        for block in csv.blocks(span):
             rows, schema = rows + block.num_rows, block.schema
-        return Inspection(schema, [Fragment(file.path, file.size, rows)])
+        if span is None:
+            return Inspection(schema, [Fragment(file.path, file.size, rows)])
+        settled = _Settled(span, schema, csv.decimal_point)
+        return Inspection(schema, [Fragment(file.path, span.stop - span.start, rows, settled)])
 
-    def select(self, schema: pa.Schema) -> pa.Schema:
-        return schema
+    def join(self, parts: Sequence[Inspection]) -> Inspection | None:
+        fragments = [each for part in parts for each in part.fragments]
+        points = {f.part.decimal_point for f in fragments if pa.float64() in f.part.schema.types}
+        if len(points) > 1 or any(part.schema.names != parts[0].schema.names for part in parts):
+            return None
+        try:
+            schema = functools.reduce(widen, (part.schema for part in parts))
+        except ValueError:
+            return None  # Read as a whole, such a column becomes text.
+        point = points.pop() if points else fragments[0].part.decimal_point
+        settled = [f._replace(part=_Settled(f.part.span, schema, point)) for f in fragments]
+        return Inspection(schema, settled)
 
     def read(self, filesystem: pafs.FileSystem, fragment: Fragment) -> Iterator[Block]:
-        return _CsvFile(self, filesystem, fragment.path, warns=True).blocks()
-
-
-class _CsvFile:
-    def __init__(
-        self, given: CsvFormat, filesystem: pafs.FileSystem, path: str, warns: bool
-    ) -> None:
-        self._given = given
-        self._filesystem = filesystem
-        self._path = path
-        self._warns = warns
-        self._warned: set[str] = set()
-        self._stream_options = dict(given.stream_options)
-        self._read = copy.copy(given.read_options or pacsv.ReadOptions(block_size=_CHUNK_BYTES))
-        self._read.use_threads = False
-        self._parse = copy.copy(given.parse_options or pacsv.ParseOptions())
-        self._parse.newlines_in_values = True
-        self._parse.invalid_row_handler = self._parse.invalid_row_handler or _skip_if_blank
-        self._convert = copy.copy(given.convert_options or pacsv.ConvertOptions())
-        if given.convert_options is None:
-            self._convert.null_values = [*self._convert.null_values, *_ONLY_SPACES]
-        self._chosen = set(self._convert.column_types)
-        """The columns whose types the user has chosen."""
-        self._names: list[str] = []
-        self._schema = pa.schema([])
-        self._content: bytes | None = None
-        self._sample: Sequence[dialect.Row] = ()
-
-    def blocks(self) -> Iterator[Block]:
-        try:
-            if self._detect():
-                yield from self._blocks()
-        except DialectError as error:
-            raise ValueError(f"{self._path} {error}") from None
-        except UnicodeError as error:
-            raise ValueError(f"{self._path} {self._wrong_encoding(str(error))}") from None
-        except (pa.ArrowInvalid, pa.ArrowKeyError) as error:
-            raise ValueError(f"{self._path} cannot be read: {error}{_advice(str(error))}") from None
-        except OSError as error:
-            raise type(error)(f"{self._path} cannot be read: {error}") from None
-
-    def _open(self) -> pa.NativeFile:
-        if self._content is not None:
-            return pa.BufferReader(self._content)
-        return self._filesystem.open_input_stream(self._path, **self._stream_options)
-
-    def _detect(self) -> bool:
-        """Settle the options that the user left open. Return False if the file holds nothing."""
-        if "compression" not in self._stream_options:
-            with self._filesystem.open_input_stream(self._path, compression=None) as raw:
-                gzipped = raw.read(2) == b"\x1f\x8b"
-            suffix = self._path.rpartition(".")[2].lower()
-            by_name = None if suffix == "gz" else CODECS.get(suffix)
-            self._stream_options["compression"] = "gzip" if gzipped else by_name
-        with self._open() as stream:
-            head = stream.read(_HEAD_BYTES)
-        complete = len(head) < _HEAD_BYTES
-        if codecs.lookup(self._read.encoding).name == "utf-8":
-            self._read.encoding = dialect.detect_encoding(head)
-        decoder = codecs.getincrementaldecoder(self._read.encoding)()
-        text = decoder.decode(head, final=complete).removeprefix("\ufeff")
-        if complete and not text.strip():
-            return False
-        if complete and not re.search(r"[\r\n]", text):
-            # Arrow takes a first line with no ending for a cut one.
-            self._content, self._read.encoding = f"{text}\n".encode(), "utf8"
-
-        skipped = self._read.skip_rows
-        if declared := dialect.declared_delimiter(text):
-            skipped = self._read.skip_rows = max(skipped, 1)
-        text = "".join(io.StringIO(text, newline="").readlines()[skipped:])
-        if self._given.parse_options is None:
-            self._parse.delimiter = declared or dialect.detect_delimiter(text, complete)
-        rows = dialect.split_rows(text, self._parse.delimiter, complete)
-        if self._given.read_options is None and rows:
-            header = dialect.find_header(rows, self._parse.delimiter)
-            self._tell_of_doubtful_title(rows[:header], rows[header])
-            rows = rows[header:]
-            dialect.check_header(rows[0].cells, rows[1:])
-        if rows and self._parse.ignore_empty_lines:
-            self._read.skip_rows += rows[0].line
-        if not (self._read.column_names or self._read.autogenerate_column_names):
-            if any(row.cells == rows[0].cells for row in rows[1:]) and len(rows[0].cells) > 1:
-                self._refuse_repeated_header(rows)
-            rows = rows[1:]
-        self._sample = rows
-        return True
-
-    def _tell_of_doubtful_title(self, titles: Sequence[dialect.Row], header: dialect.Row) -> None:
-        """A title of full width, right above the table, may be a header with unnamed columns."""
-        if not (self._warns and titles and titles[-1].line + 1 == header.line):
-            return
-        if len(titles[-1].cells) == len(header.cells):
-            logger.warning(
-                "%s: %r is skipped as a title, and the header is %r. Settle it with %s.",
-                *(self._path, titles[-1].cells[0], header.cells, dialect.SKIP_ROWS.format("N")),
-            )
-
-    def _refuse_repeated_header(self, rows: Sequence[dialect.Row]) -> None:
-        if self._given.read_options is None:
-            raise DialectError(
-                "repeats its header among its rows, as files that were joined end to end do. Read "
-                f"the original files; or if that row is data, pass {dialect.SKIP_ROWS.format(0)}."
-            )
-
-    def _blocks(self) -> Iterator[Block]:
-        while (scan := self._scan()) is None:
-            pass
-        schema, kept, has_blanks, unused = scan
-        names = [name for index, name in enumerate(schema.names) if index not in unused]
-        if repeated := [name for index, name in enumerate(names) if name in names[:index]]:
-            raise DialectError(
-                f"has more than one column named {repeated[0]!r}. Name the columns with "
-                "read_options=pyarrow.csv.ReadOptions(column_names=[...], skip_rows=1); or if "
-                f"there is no header, pass {dialect.NO_HEADER}."
-            )
-        used = [index for index in range(len(schema)) if index not in unused]
-        yield pa.Table.from_batches([], schema).select(used)
-        with contextlib.ExitStack() as stack:
-            batches = kept if kept is not None else stack.enter_context(self._reader(self._convert))
-            if has_blanks:
-                # After conversion, "NA" looks the same as nothing at all.
-                as_text = pacsv.ConvertOptions(column_types=dict.fromkeys(self._names, pa.string()))
-                texts = stack.enter_context(self._reader(as_text))
-                pairs = zip(batches, texts, strict=True)
-                batches = (batch.filter(pc.invert(_blank_rows(text))) for batch, text in pairs)
-            for batch in batches:
-                yield pa.Table.from_batches([batch]).select(used)
-
-    @contextlib.contextmanager
-    def _reader(self, convert: pacsv.ConvertOptions) -> Iterator[pacsv.CSVStreamingReader]:
-        with self._open() as stream:
-            reader = pacsv.open_csv(stream, self._read, self._parse, convert)
-            with contextlib.closing(reader):
-                yield reader
-
-    def _scan(self) -> tuple[pa.Schema, list[pa.RecordBatch] | None, bool, set[int]] | None:
-        """Parse the whole file. Return None if an option had to change, to be called again."""
-        kept: list[pa.RecordBatch] | None = []
-        size, has_blanks, last = 0, False, None
-        try:
-            if self._convert.include_columns and not self._names:
-                # Arrow's errors number the file's columns, whichever of them were asked for.
-                with self._reader(pacsv.ConvertOptions()) as reader:
-                    self._names = reader.schema.names
-            with self._reader(self._convert) as reader:
-                schema = self._schema = reader.schema
-                self._names = self._names or schema.names
-                # A delimiter at the end of every line makes a column with no name and no values.
-                unused = {i for i, f in enumerate(schema) if not f.name and f.type == pa.null()}
-                for batch in reader:
-                    if last is None and self._retyped(batch):
-                        return None
-                    if len(self._names) > 1 and not has_blanks:
-                        has_blanks = bool(pc.any(_blank_rows(batch)).as_py())
-                    last, size = batch, size + batch.nbytes
-                    kept = [*kept, batch] if kept is not None and size <= _KEPT_BYTES else None
-        except pa.ArrowInvalid as error:
-            if self._adapted(str(error)):
-                return None
-            raise
-        if last is not None and last.num_rows:
-            self._check_last_quote(last)
-        return schema, kept, has_blanks, unused
-
-    def _set_type(self, name: str, data_type: pa.DataType) -> None:
-        self._convert.column_types = {**self._convert.column_types, name: data_type}
-
-    def _adapted(self, message: str) -> bool:
-        """Change an option so that the row that Arrow refused can be read, if one would do."""
-        if "invalid UTF8" in message:
-            raise DialectError(self._wrong_encoding(message))
-        match = re.search(r"column #(\d+):.*?error to (.+?): invalid value '(.*)'", message, re.S)
-        if match is None or not self._names or (name := self._names[int(match[1])]) in self._chosen:
-            return False
-        if self._convert.column_types.get(name) == pa.string():
-            return False
-        value = match[3]
-        if "," in value and re.match(_COMMA_DECIMAL, value) and self._may_use_decimal_commas():
-            if re.match(_COMMA_THOUSANDS, value):
-                raise _doubtful_comma(name, value)
-            self._convert.decimal_point = ","
-            return True
-        wider = self._wider(match[2], value, self._convert.column_types.get(name))
-        if wider == pa.string() and match[2] != "null":
-            self._warn(name, f"is read as text, since {value!r} is not like its other values")
-        self._set_type(name, wider)
-        return True
-
-    def _wider(self, current: str, value: str, tried: pa.DataType | None) -> pa.DataType:
-        probe = copy.copy(self._convert)
-        probe.column_types, probe.include_columns = {}, []
-        line = 'x\n"{}"\n'.format(value.replace('"', '""'))
-        needed = (
-            pacsv.read_csv(pa.BufferReader(line.encode()), convert_options=probe).schema[0].type
-        )
-        fits = (
-            current == "null"
-            or (current == "int64" and needed == pa.float64() and not value.strip("+- ").isdigit())
-            or (current in ("date32[day]", "timestamp[s]") and pa.types.is_timestamp(needed))
-        )
-        known = current != "null" and getattr(needed, "tz", None)
-        return needed if fits and needed not in (tried, pa.null()) and not known else pa.string()
-
-    def _retyped(self, batch: pa.RecordBatch) -> bool:
-        """Look at the types that Arrow has guessed. Return True if any had to be changed."""
-        text = dict(zip(self._names, dialect.columns(self._sample, len(self._names)), strict=True))
-        open_columns = [
-            (field, column)
-            for field, column in zip(batch.schema, batch.columns, strict=True)
-            if field.name not in self._convert.column_types
-        ]
-        for field, column in open_columns:
-            if field.type == pa.binary():
-                raise DialectError(self._wrong_encoding(f"in the column {field.name!r}"))
-            if field.type == pa.float64() and self._are_huge_integers(field.name, column):
-                self._set_type(field.name, pa.string())  # Too long for int64; a float would round.
-                return True
-        strings = [(f.name, column) for f, column in open_columns if f.type == pa.string()]
-        if self._may_use_decimal_commas() and self._has_decimal_commas(strings):
-            self._convert.decimal_point = ","
-            return True
-        for field, _ in open_columns:
-            values = text.get(field.name, [])
-            if field.type == pa.float64() and self._parse.delimiter == ";":
-                _refuse_doubtful_points(field.name, values)
-            elif field.type == pa.int64() and (code := dialect.first_code(values)):
-                self._warn(field.name, f"is read as integers, so {code!r} loses its form")
-            elif field.type == pa.string():
-                reason = dialect.why_not_numbers(values, self._convert.decimal_point)
-                if reason and all(re.match(_COMMA_DECIMAL, value) for value in values):
-                    reason += f". If its commas mark decimals, pass {_DECIMAL_POINT}"
-                if reason:
-                    self._warn(field.name, f"is read as text, since {reason}")
-        if len(self._names) > 1 and all(name.startswith(" ") for name in self._names[1:]):
-            self._warn(self._names[1], "keeps the space after each delimiter, as do the others")
-        return False
-
-    def _are_huge_integers(self, name: str, floats: pa.Array) -> bool:
-        if (pc.max(pc.abs(floats)).as_py() or 0) < 2**63:
-            return False
-        as_text = copy.copy(self._convert)
-        as_text.column_types = {**as_text.column_types, name: pa.string()}
-        as_text.strings_can_be_null = True
-        with self._reader(as_text) as reader:
-            text = reader.read_next_batch().column(reader.schema.names.index(name))
-        return _all_match(text, r"^\s*[-+]?\d+\s*$")
-
-    def _has_decimal_commas(self, strings: list[tuple[str, pa.Array]]) -> bool:
-        nulls = pa.array(self._convert.null_values, pa.string())
-        doubtful = None
-        for name, column in strings:
-            column = column.filter(pc.invert(pc.is_in(column, nulls)))
-            if _all_match(column, _COMMA_DECIMAL):
-                if not _all_match(column, _COMMA_THOUSANDS):
-                    return True
-                doubtful = name, column.filter(pc.match_substring(column, ","))[0].as_py()
-        if doubtful:
-            raise _doubtful_comma(*doubtful)
-        return False
-
-    def _may_use_decimal_commas(self) -> bool:
-        taken = self._parse.delimiter == "," or pa.float64() in self._schema.types
-        return self._convert.decimal_point == "." and not taken
-
-    def _warn(self, name: str, problem: str) -> None:
-        if self._warns and name not in self._warned and name not in self._chosen:
-            self._warned.add(name)
-            logger.warning(
-                "%s: the column %r %s. Give its type in %s to silence this.",
-                *(self._path, name, problem, "pyarrow.csv.ConvertOptions(column_types=...)"),
-            )
-
-    def _check_last_quote(self, batch: pa.RecordBatch) -> None:
-        """A quote that is never closed makes Arrow take the rest of the file as one value."""
-        value, quote = batch.columns[-1][-1].as_py(), self._parse.quote_char
-        if not (quote and isinstance(value, str) and re.search(r"[\r\n]", value)):
-            return
-        decoder, tail = codecs.getincrementaldecoder(self._read.encoding)(), ""
-        with self._open() as stream:
-            while chunk := stream.read(_CHUNK_BYTES):
-                tail = (tail + decoder.decode(chunk))[-len(value) * 2 - 1024 :]
-        if tail.endswith(quote + value.replace(quote, quote * 2)) or quote != tail.rstrip()[-1:]:
-            raise DialectError(
-                f"has a quote that is never closed, before {value[:40]!r}. If quotes are ordinary "
-                "text in this file, pass parse_options=pyarrow.csv.ParseOptions(quote_char=False)."
-            )
-
-    def _wrong_encoding(self, detail: str) -> str:
-        return (
-            f"is not valid {self._read.encoding} text ({detail}). Name its encoding; for Excel's "
-            f"CSV on Western Windows, pass {_ENCODING}."
-        )
-
-
-def _doubtful_comma(name: str, value: str) -> DialectError:
-    return DialectError(
-        f"has {value!r} in the column {name!r}, where the comma may mark decimals or thousands. "
-        f"For decimals, pass {_DECIMAL_POINT}. To keep the text, pass "
-        f"{_COLUMN_TYPES.format(name, 'string')}."
-    )
-
-
-def _refuse_doubtful_points(name: str, values: Sequence[str]) -> None:
-    """Where semicolons divide the cells, 1.200 usually means twelve hundred."""
-    example = next((value for value in values if "." in value), None)
-    if example and all(re.fullmatch(_POINT_THOUSANDS, value) for value in values):
-        raise DialectError(
-            f"has {example!r} in the column {name!r}, where the point may mark decimals or "
-            f"thousands. For decimals, pass {_COLUMN_TYPES.format(name, 'float64')}; to keep the "
-            "text, write 'string' there."
-        )
-
-
-def _all_match(column: pa.Array, pattern: str) -> bool:
-    return bool(pc.all(pc.match_substring_regex(column, pattern)).as_py())
-
-
-def _blank_rows(batch: pa.RecordBatch) -> pa.Array:
-    if any(not c.null_count and c.type != pa.string() for c in batch.columns):
-        return pa.repeat(False, batch.num_rows)
-    blanks = (
-        pc.equal(pc.utf8_trim_whitespace(column), "").fill_null(True)
-        if column.type == pa.string()
-        else column.is_null()
-        for column in batch.columns
-    )
-    return functools.reduce(pc.and_, blanks)
-
-
-def _skip_if_blank(row: pacsv.InvalidRow) -> str:
-    return "error" if row.text.strip(" \t,;|\x1a") else "skip"
-
-
-def _advice(message: str) -> str:
-    if "straddl" in message or "cannot infer number of columns" in message:
-        return (
-            ". A quote is never closed, or a row is very long; for that, pass a larger "
-            "read_options=pyarrow.csv.ReadOptions(block_size=...)."
-        )
-    if "Expected" in message:
-        return (
-            ". Every row needs as many cells as the header. Check the delimiter and the quotes "
-            "(parse_options=pyarrow.csv.ParseOptions(...), whose invalid_row_handler can skip such "
-            f"rows), or skip a title with {dialect.SKIP_ROWS.format('N')}."
-        )
-    return ""
+        csv = CsvFile(self.options, filesystem, fragment.path, warns=fragment.part is None)
+        if fragment.part is None:
+            return csv.blocks()
+        span, schema, decimal_point = fragment.part
+        csv.settle(schema, decimal_point)
+        return csv.blocks(span)

@@ -6,7 +6,6 @@ names the option that settles the matter. Nothing is decided here that the user 
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import itertools
@@ -15,20 +14,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from sunglint.data._sources.file_format import UnreadableError
+
 DELIMITERS = (",", ";", "\t", "|")
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "an Excel workbook or a zip archive. Save it as CSV, or unpack it",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
-    b"PAR1\x15": "a Parquet file. Use read_parquet",
-    b"\xfd7zXZ": "compressed with xz. Unpack it first",
-}
 _SAMPLE_ROWS = 500
 _NULLS = frozenset({"", "na", "n/a", "nan", "null", "none", "#n/a"})
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)*|[.,]\d+)([eE][-+]?\d+)?|\d{4}-\d\d-\d\d([T ].*)?")
@@ -40,28 +29,10 @@ DELIMITER = "parse_options=pyarrow.csv.ParseOptions(delimiter={!r})"
 NO_HEADER = "read_options=pyarrow.csv.ReadOptions(autogenerate_column_names=True)"
 
 
-class DialectError(ValueError):
-    """Its message continues a sentence that begins with the file's name."""
-
-
 class Row(NamedTuple):
     line: int
     """How many lines come before it."""
     cells: list[str]
-
-
-def detect_encoding(head: bytes) -> str:
-    for magic, description in _OTHER_FORMATS.items():
-        if head.startswith(magic):
-            raise DialectError(f"is {description}.")
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    start = head[:512]
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 4 > 4 * min(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf8"
 
 
 def split_rows(text: str, delimiter: str, complete: bool) -> list[Row]:
@@ -123,7 +94,7 @@ def find_header(rows: Sequence[Row], delimiter: str) -> int:
         return 0  # A header after all; Arrow will name the row that does not fit it.
     if len(first) == width == 2:
         return 0
-    raise DialectError(
+    raise UnreadableError(
         f"starts with {_shown(first[0])}, which may be a title or a header: later rows have "
         f"{width} cells. For a title, pass {SKIP_ROWS.format(rows[position].line)}. "
         + (
@@ -190,11 +161,34 @@ def check_header(header: Sequence[str], body: Sequence[Row]) -> None:
         if _is_number(name)
     ):
         return  # Numbers above words.
-    raise DialectError(
+    raise UnreadableError(
         f"seems to have no header: its first row is {_shown(','.join(header))}. Pass {NO_HEADER}, "
         f"or name the columns with column_names=. If that row is the header, pass "
         f"{SKIP_ROWS.format(0)}."
     )
+
+
+def quoted_columns(text: str, delimiter: str, complete: bool) -> list[bool] | None:
+    """Which columns are text, in a file that quotes its header and its text, and nothing else.
+
+    Arrow and R write so. None for any other file, such as one that quotes every cell.
+    """
+    if not text.startswith('"'):
+        return None
+    lines = re.split(r"\r?\n", re.sub(r'(?:"[^"]*")+', "\1", text), maxsplit=_SAMPLE_ROWS)
+    ends_whole = complete and len(lines) <= _SAMPLE_ROWS and lines[-1]
+    header, *rows = (line.split(delimiter) for line in lines[: None if ends_whole else -1] or lines)
+    kinds = [set(cells) for cells in zip(*(r for r in rows if len(r) == len(header)), strict=True)]
+    if set(header) != {"\1"} or all(cells == {"\1"} for cells in kinds):
+        return None
+    if any("\1" in cells and cells - {"\1", "", "NA"} for cells in kinds):
+        return None
+    # Empty cells alone may be the blank rows that a spreadsheet leaves below a quoted table.
+    bare = any(cells - {"\1", ""} for cells in kinds)
+    mixed = any(len(set(row)) > 1 for row in rows if len(row) == len(header))
+    if len(header) > 1 and not (bare or mixed):
+        return None
+    return ["\1" in cells for cells in kinds]
 
 
 def first_code(values: Sequence[str]) -> str | None:

@@ -1,172 +1,218 @@
-"""What the file formats share: listing, settling on one schema, and grouping into tasks."""
+"""A read of files, in any format: which fragments each task takes, and what it does with them."""
 
 from __future__ import annotations
 
+import collections
 import functools
-import logging
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 import pyarrow.fs as pafs
 
-from sunglint.data._blocks.block import Block, conform, widen
+from sunglint.core import uris
+from sunglint.data._blocks.block import Block, conform
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._plan.compute import Request
 from sunglint.data._plan.nodes import Partition, Summary
-from sunglint.data._sources.files import File, FileSet, group_evenly
+from sunglint.data._plan.pushdown import Bounds, Pushdown
+from sunglint.data._sources.file_format import FileFormat, Fragment, naming
+from sunglint.data._sources.file_shuffle import FileShuffleConfig, shuffled
+from sunglint.data._sources.files import REQUESTS_AT_ONCE, FileSet, group_evenly, is_local
 from sunglint.data._sources.memory import block_count
+from sunglint.data._sources.path_columns import PathColumns
+from sunglint.data._sources.survey import FILE_OVERHEAD, Survey, take_survey, widen_for
 
-logger = logging.getLogger("sunglint.data")
-
-_FILES_PER_INSPECTION = 1000
-_FILE_OVERHEAD = 32 * 2**10
-"""The bytes that could be read in the time that it takes to open a file."""
-
-
-class Fragment(NamedTuple):
-    """The smallest part of a file that can be read by itself."""
-
-    path: str
-    nbytes: int
-    rows: int | None = None
-    part: Any = None
+_FETCHED_AHEAD_BYTES = 2 * 2**20
+"""Fragments up to this size are read several at a time from a remote store."""
 
 
-class Inspection(NamedTuple):
-    schema: pa.Schema
-    fragments: list[Fragment]
+@dataclass
+class _Shared:
+    """What a source has in common with those that are made from it."""
+
+    survey: Survey | None = None
+    executions: int = 0
 
 
-class FileFormat(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def advice(self) -> str:
-        """What to do when files disagree on a column's type."""
-
-    def files_to_inspect(self, files: Sequence[File]) -> int:
-        """How many of the first files to look into before any is read."""
-
-    def inspect(self, filesystem: pafs.FileSystem, file: File) -> Inspection: ...
-    def select(self, schema: pa.Schema) -> pa.Schema:
-        """The columns that the user asked for, of all that there are."""
-
-    def read(self, filesystem: pafs.FileSystem, fragment: Fragment) -> Iterable[Block]: ...
-
-
-class _Survey(NamedTuple):
-    schema: pa.Schema | None
-    fragments: list[Fragment]
-    complete: bool
-    """Every file was inspected, so the schema is final."""
-
-
+@dataclass(frozen=True, eq=False)
 class FileSource:
     """Looks at its files when it is first used, and reads those same files from then on."""
 
-    def __init__(self, files: FileSet, file_format: FileFormat) -> None:
-        self.name = file_format.name
-        self._files = files
-        self._format = file_format
-        self._survey: _Survey | None = None
+    files: FileSet
+    file_format: FileFormat
+    path_columns: PathColumns = field(default_factory=PathColumns)
+    shuffle: FileShuffleConfig | None = None
+    counts_rows: bool = True
+    """False if the format leaves out some of the rows that its inspections count."""
+    pushdown: Pushdown = field(default_factory=Pushdown)
+    left_out: frozenset[str] = frozenset()
+    _shared: _Shared = field(default_factory=_Shared)
+
+    @property
+    def name(self) -> str:
+        return self.file_format.name
+
+    @property
+    def roots(self) -> tuple[str, ...]:
+        """The files, folders and patterns that the user named."""
+        return self.files.paths
+
+    def narrowed(self, pushdown: Pushdown) -> FileSource:
+        if self.path_columns.row_hash and "row_hash" in pushdown.tested:
+            pushdown = replace(pushdown, conditions=())  # A file's own row_hash is not that one.
+        # The format's own filter may test any column.
+        return replace(self, pushdown=pushdown) if self.counts_rows else self
+
+    def with_row_ids(self, column: str) -> FileSource:
+        """With a column such as "a.parquet#7", which is the same for a row in every run."""
+        return replace(self, path_columns=replace(self.path_columns, row_id=column))
+
+    def without_files(self, paths: Collection[str]) -> FileSource:
+        return replace(self, left_out=self.left_out | frozenset(paths))
 
     def summary(self, submitter: Submitter, request: Request) -> Summary:
         survey = self._surveyed(submitter, request)
-        return Summary(_rows(survey.fragments), survey.schema)
+        fragments = [each for each in survey.fragments if each.path not in self.left_out]
+        return Summary(self._rows(fragments), self._reading(survey).output_schema())
 
     def partitions(
         self, submitter: Submitter, request: Request, count: int | None
     ) -> list[Partition]:
-        schema, fragments, complete = self._surveyed(submitter, request)
-        sizes = [fragment.nbytes + _FILE_OVERHEAD for fragment in fragments]
-        read = functools.partial(_read, self._files, self._format, schema, complete)
+        survey = self._surveyed(submitter, request)
+        reading, fragments = self._reading(survey), survey.fragments
+        if self.shuffle is not None:
+            fragments = shuffled(fragments, self.shuffle, self._shared.executions)
+            self._shared.executions += 1
+        if not (fragments := self._wanted(fragments, survey)):
+            return [Partition(reading.nothing, 0)]
+        sizes = [fragment.nbytes + FILE_OVERHEAD for fragment in fragments]
+        if count is None:
+            cpus = submitter.capacity.parallelism
+            count = max(block_count(sum(sizes), submitter), cpus * self.file_format.tasks_per_cpu)
+            count = cpus * math.ceil(count / cpus)  # No CPU is idle in the last round.
         return [
             Partition(
-                functools.partial(read, group),
-                _rows(group),
-                tuple(dict.fromkeys(fragment.path for fragment in group)),
+                functools.partial(reading.read, group),
+                None if self.pushdown.conditions else self._rows(group),
+                tuple(dict.fromkeys(uris.without_secrets(fragment.path) for fragment in group)),
             )
-            for group in group_evenly(fragments, sizes, count or block_count(sum(sizes), submitter))
+            for group in group_evenly(fragments, sizes, count)
         ]
 
-    def _surveyed(self, submitter: Submitter, request: Request) -> _Survey:
-        if self._survey is not None:
-            return self._survey
-        # Looking at files needs the read's placement and environment, but none of its resources.
-        kept = {k: v for k, v in request.options.items() if k not in ("num_gpus", "memory")}
-        light = Request(kept | {"num_cpus": 0})
-        (files,) = submitter.run_each(_list, "ListFiles", light, [(self._files,)])
-        sample = files[: self._format.files_to_inspect(files)]
-        inspections: list[Inspection] = []
-        if sample:
-            sizes = [file.size + _FILE_OVERHEAD for file in sample]
-            tasks = max(submitter.capacity.parallelism, len(sample) // _FILES_PER_INSPECTION)
-            calls = [(self._files, self._format, g) for g in group_evenly(sample, sizes, tasks)]
-            for found in submitter.run_each(_inspect, "InspectFiles", light, calls):
-                inspections += found
-
-        schema = None
-        strangers = []
-        for file, inspection in zip(sample, inspections, strict=True):
-            names = set(inspection.schema.names)
-            if schema and names and names.isdisjoint(schema.names):
-                strangers.append(file.path)
-            known = inspection.schema if schema is None else schema
-            schema = _widen(known, inspection.schema, file.path, self._format)
-        if strangers:
-            logger.warning(
-                "%s has no column in common with the files before it, such as %s. Both are read, "
-                "with nulls. If one is not data, leave it out with file_extensions= or a glob.",
-                *(strangers[0], sample[0].path),
+    def _surveyed(self, submitter: Submitter, request: Request) -> Survey:
+        if self._shared.survey is None:
+            self._shared.survey = take_survey(
+                self.files, self.file_format, self.path_columns, submitter, request
             )
-        fragments = [fragment for each in inspections for fragment in each.fragments]
-        fragments += [Fragment(file.path, file.size) for file in files[len(sample) :]]
-        schema = None if schema is None else self._format.select(schema)
-        self._survey = _Survey(schema, fragments, len(sample) == len(files))
-        return self._survey
+        return self._shared.survey
+
+    def _reading(self, survey: Survey) -> Reading:
+        reading = Reading(
+            *(self.files.filesystem, self.file_format, self.path_columns),
+            *(self.pushdown, survey.schema, survey.complete),
+        )
+        reading.output_schema()  # A wrong name fails here, and not in every task.
+        return reading
+
+    def _rows(self, fragments: Sequence[Fragment]) -> int | None:
+        counts = [fragment.rows for fragment in fragments if fragment.rows is not None]
+        return sum(counts) if self.counts_rows and len(counts) == len(fragments) else None
+
+    def _wanted(self, fragments: Sequence[Fragment], survey: Survey) -> list[Fragment]:
+        """Leave out the files whose paths show that no row of theirs is used."""
+        unwanted = set(self.left_out)
+        if self.pushdown.conditions and survey.complete and survey.schema is not None:
+            tested = (self.pushdown.tested - survey.stored).intersection(survey.schema.names)
+            paths = list(dict.fromkeys(fragment.path for fragment in fragments)) if tested else []
+            values = (self.path_columns.values(path, survey.stored) for path in paths)
+            parts = [{name: Bounds.exactly(each.get(name)) for name in tested} for each in values]
+            matches = self.pushdown.may_match(survey.schema, parts) if parts else []
+            unwanted.update(path for path, kept in zip(paths, matches, strict=True) if not kept)
+        return [fragment for fragment in fragments if fragment.path not in unwanted]
 
 
-def _rows(fragments: Sequence[Fragment]) -> int | None:
-    counts = [fragment.rows for fragment in fragments if fragment.rows is not None]
-    return sum(counts) if len(counts) == len(fragments) else None
+@dataclass(frozen=True)
+class Reading:
+    """All that a read task needs but its fragments. Its size does not grow with the files."""
+
+    filesystem: pafs.FileSystem
+    file_format: FileFormat
+    path_columns: PathColumns = field(default_factory=PathColumns)
+    pushdown: Pushdown = field(default_factory=Pushdown)
+    schema: pa.Schema | None = None
+    schema_is_final: bool = False
+
+    def output_schema(self) -> pa.Schema | None:
+        return None if self.schema is None else next(self.nothing()).schema
+
+    def nothing(self) -> Iterator[Block]:
+        empty = pa.Table.from_batches([], self.schema or pa.schema([]))
+        yield self._finished(self._conformed(empty, empty.schema, ""), "", 0)
+
+    def read(self, fragments: Sequence[Fragment]) -> Iterator[Block]:
+        schema, any_block = self.schema, False
+        for fragment, blocks in zip(fragments, self._scans(fragments), strict=True):
+            path, values = fragment.path, None
+            for position, block in blocks:
+                if values is None:
+                    values = self.path_columns.values(path, block.column_names)
+                block = self.path_columns.add_values(block, values)
+                if self.file_format.is_tabular:
+                    if not (block.num_columns or block.num_rows):
+                        continue
+                    if schema is None:
+                        schema = block.schema
+                    elif not self.schema_is_final:
+                        schema = widen_for(schema, block.schema, path, self.file_format)
+                    block = self._conformed(block, schema, path)
+                any_block = True
+                yield self._finished(block, path, position)
+        if not any_block:
+            yield from self.nothing()
+
+    def _conformed(self, block: Block, schema: pa.Schema, path: str) -> Block:
+        if self.pushdown.columns is not None:
+            block = block.select([name for name in block.column_names if self.pushdown.reads(name)])
+            schema = self.pushdown.blanked(schema)
+        return conform(block, schema, uris.scrub(path))
+
+    def _finished(self, block: Block, path: str, position: int) -> Block:
+        names = self.file_format.select(block.schema).names
+        whole = self.path_columns.add_identities(block, path, position)
+        identities = (self.path_columns.row_hash and "row_hash", self.path_columns.row_id)
+        names = [*(n for n in names if n not in identities), *filter(None, identities)]
+        whole = self.file_format.finish(whole)
+        return whole if names == whole.column_names else whole.select(names)
+
+    def _scans(self, fragments: Sequence[Fragment]) -> Iterator[Iterable[tuple[int, Block]]]:
+        small = all(fragment.nbytes <= _FETCHED_AHEAD_BYTES for fragment in fragments)
+        if is_local(self.filesystem) or not (small and self.file_format.is_thread_safe):
+            return map(self._scan, fragments)
+        return _fetched_ahead(self._scan, fragments)
+
+    def _scan(self, fragment: Fragment) -> Iterator[tuple[int, Block]]:
+        with naming(fragment.path):
+            yield from self.file_format.scan(self.filesystem, fragment, self.pushdown, self.schema)
 
 
-def _widen(known: pa.Schema, found: pa.Schema, path: str, file_format: FileFormat) -> pa.Schema:
-    try:
-        return widen(known, found, f"the earlier files and {path}")
-    except ValueError as error:
-        raise ValueError(f"{error} {file_format.advice}") from None
+def _fetched_ahead(
+    scan: Callable[[Fragment], Iterator[tuple[int, Block]]], fragments: Sequence[Fragment]
+) -> Iterator[Iterable[tuple[int, Block]]]:
+    """Only a fragment's first blocks are fetched early: a small archive can hold a great deal."""
 
+    def begin(fragment: Fragment) -> Iterable[tuple[int, Block]]:
+        blocks = scan(fragment)
+        return itertools.chain(list(itertools.islice(blocks, 2)), blocks)
 
-def _list(files: FileSet) -> Sequence[File]:
-    return files.list()
-
-
-def _inspect(files: FileSet, file_format: FileFormat, group: Sequence[File]) -> list[Inspection]:
-    inspections: list[Inspection] = []
-    for file in group:
-        schema, fragments = file_format.inspect(files.filesystem, file)
-        empty = pa.Table.from_batches([], schema)
-        schema = files.add_path_columns(empty, file.path).schema.remove_metadata()
-        if inspections and schema.equals(inspections[-1].schema):
-            schema = inspections[-1].schema  # So that it is pickled once.
-        inspections.append(Inspection(schema, fragments))
-    return inspections
-
-
-def _read(
-    files: FileSet,
-    file_format: FileFormat,
-    schema: pa.Schema | None,
-    schema_is_final: bool,
-    fragments: Sequence[Fragment],
-) -> Iterator[Block]:
-    for fragment in fragments:
-        for block in file_format.read(files.filesystem, fragment):
-            block = files.add_path_columns(block, fragment.path).replace_schema_metadata()
-            if schema is None:
-                schema = block.schema
-            elif not schema_is_final:
-                schema = _widen(schema, block.schema, fragment.path, file_format)
-            yield conform(block, schema, fragment.path)
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
+        begun: collections.deque[Future[Iterable[tuple[int, Block]]]] = collections.deque()
+        for fragment in fragments:
+            begun.append(threads.submit(begin, fragment))
+            if len(begun) == REQUESTS_AT_ONCE:
+                yield begun.popleft().result()
+        while begun:
+            yield begun.popleft().result()
