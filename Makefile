@@ -17,7 +17,7 @@ help:
 	@echo 'make test-ray run the tests that start Ray, in a private network'
 	@echo 'make lint     run ruff, mypy and import-linter'
 	@echo 'make format   apply what ruff can fix'
-	@echo 'make soak     drive the scheduler through 5,000 random histories, and kill training 100 times'
+	@echo 'make soak     drive the scheduler and Data through 5,000 random cases each, and kill training 100 times'
 	@echo 'make bench    compare with the peers (ARGS="start core --rounds 5")'
 	@echo 'make clean    remove the virtual environments and caches'
 
@@ -45,6 +45,7 @@ format: $(VENV)/installed
 soak: $(VENV)/installed
 	SUNGLINT_TEST_EXAMPLES=5000 $(BIN)/pytest --timeout 3600 tests/engines/embedded/test_scheduler_machine.py
 	SUNGLINT_TEST_KILLS=100 $(BIN)/pytest --timeout 3600 -m 'not ray' -s tests/train/test_kills.py
+	SUNGLINT_TEST_PIPELINES=5000 $(BIN)/pytest -m 'not ray' tests/data/test_random_pipelines.py
 
 bench: $(VENV)/peers-installed
 	$(BIN)/python -m benchmarks $(ARGS)
