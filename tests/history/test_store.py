@@ -127,6 +127,32 @@ def test_logs_and_library_events_have_limits_that_spare_rare_kinds(store):
     assert history.other_drops() == {"logs": 40, "library_events": 40}
 
 
+@pytest.mark.parametrize("gone", ["job", "worker", "session"])
+def test_a_training_run_ends_with_its_caller_unless_it_has_ended_itself(store, make, gone):
+    def run(name, caller, state):
+        return [
+            LibraryEvent("train.run", name, 0, 1.0, caller),
+            LibraryEvent("train.state", name, 1, 2.0, {"attempt": 3, "state": state}),
+            LibraryEvent("train.report", name, 2, 3.0, {}),
+        ]
+
+    job, worker = {"job_id": f"{1:016x}"}, {"worker_id": f"{7:016x}"}
+    runs = [*run("job", job, "RUNNING"), *run("worker", worker, "RUNNING")]
+    callers = [
+        make.job("FAILED" if gone == "job" else "RUNNING"),
+        make.worker(alive=gone != "worker"),
+    ]
+    history = store([*runs, *run("done", job, "FINISHED"), *callers], ended=gone == "session")
+    added = [row for row in history.rows(EVENTS, Query()) if row["sequence"] == 3]
+    assert {row["subject"] for row in added} == ({"job", "worker"} if gone == "session" else {gone})
+    for fields in (row["fields"] for row in added):
+        assert (fields["state"], fields["attempt"], fields["fault"]["detail"]) == (
+            "ABORTED",
+            3,
+            "killed",
+        )
+
+
 def test_past_the_total_size_ended_sessions_go_and_then_rows(store, make):
     def batches(count):
         yield [make.definition(), make.attempt(10**6, "FAILED", at=1.0)]

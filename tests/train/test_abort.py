@@ -18,7 +18,7 @@ from sunglint.train import Fault, Result
 from sunglint.train._controller.signals import SignalGate
 from sunglint.train.callback import ControllerCallback
 from sunglint.util import placement_group, placement_group_table
-from sunglint.util.state import list_actors
+from sunglint.util.state import list_actors, list_events
 
 embedded_only = pytest.mark.parametrize("engine", ["embedded"], indirect=True)
 
@@ -63,12 +63,20 @@ def stop_and_resume(shared_session, fit, tmp_path, eventually):
             return process.status() == psutil.STATUS_ZOMBIE
         return True
 
-    def stop_and_resume(stop):
+    def last_recorded_state():
+        runs = list_events(filters=[("kind", "=", "train.run")], limit=None)
+        [run_id] = [each.subject for each in runs if each.fields["path"] == str(tmp_path / "run")]
+        states = list_events(filters=[("kind", "=", "train.state"), ("subject", "=", run_id)])
+        return max(states, key=lambda each: each.sequence).fields["state"]
+
+    def stop_and_resume(stop, is_recorded=True):
         eventually((tmp_path / "pid").is_symlink, timeout=60)
         worker = psutil.Process(int(os.readlink(tmp_path / "pid")))
         stop()
         eventually(lambda: is_gone(worker) and groups() | actors() <= before, timeout=60)
         eventually(lambda: Result.from_path(tmp_path / "run").timeline[-1].state == "ABORTED")
+        if is_recorded:
+            eventually(lambda: last_recorded_state() == "ABORTED", timeout=60)
         result = fit(lambda: train.get_checkpoint() is not None, scaling={"num_workers": 1})
         assert (result.return_value, result.metrics) == (True, {"step": 7})
         assert [each.state for each in result.timeline[2:5]] == [
@@ -94,7 +102,7 @@ def stop_and_resume(shared_session, fit, tmp_path, eventually):
     indirect=["engine"],
 )
 def test_a_signalled_driver_aborts_leaves_nothing_and_its_run_resumes(
-    stop_and_resume, tmp_path, number, status, detail
+    stop_and_resume, engine, tmp_path, number, status, detail
 ):
     def stop():
         driver.send_signal(number)
@@ -103,7 +111,8 @@ def test_a_signalled_driver_aborts_leaves_nothing_and_its_run_resumes(
     address = sunglint.get_runtime_context().gcs_address
     with subprocess.Popen([sys.executable, "-c", DRIVER, address, tmp_path]) as driver:
         try:
-            assert stop_and_resume(stop).fault == Fault("abort", detail)
+            # On Ray, each driver has a history of its own.
+            assert stop_and_resume(stop, engine != "ray").fault == Fault("abort", detail)
         finally:
             driver.kill()
 

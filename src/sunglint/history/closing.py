@@ -6,6 +6,7 @@ import sqlite3
 
 from sunglint.history.attempts import add_ended_counts
 from sunglint.history.schema import OPEN
+from sunglint.history.training_runs import abort_orphans
 
 _CLOSE_ALL = (
     "UPDATE attempts SET state = 'FAILED', error_type = :error_type, error_message = :why, "
@@ -40,3 +41,4 @@ def end_session(db: sqlite3.Connection, ending: str, *, at: float | None = None)
         values = {"at": at or updated_at, "state": ending, "error_type": error_type, "why": why}
         for statement in _CLOSE_ALL:
             db.execute(statement, values)
+        abort_orphans(db)

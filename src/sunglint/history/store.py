@@ -16,10 +16,20 @@ import msgspec
 from sunglint._version import __version__
 from sunglint.history import closing, folders, retention
 from sunglint.history.attempts import shorten, write_attempts, write_dropped
-from sunglint.history.events import Event, LibraryEvent, LogChunk, TaskAttempt, TaskDefinition
+from sunglint.history.events import (
+    ActorState,
+    Event,
+    JobState,
+    LibraryEvent,
+    LogChunk,
+    TaskAttempt,
+    TaskDefinition,
+    WorkerState,
+)
 from sunglint.history.home import make_private_dir
 from sunglint.history.limits import Limits
 from sunglint.history.schema import FORMAT_VERSION, SNAPSHOT_TABLES, TABLES
+from sunglint.history.training_runs import abort_orphans
 from sunglint.history.wire import Dropped
 
 _LOCK_WAIT_S = 1.0
@@ -75,6 +85,8 @@ class Store:
                 "INSERT OR IGNORE INTO library_events VALUES (NULL, ?, ?, ?, ?, ?)",
                 map(_row, others[LibraryEvent]),
             ).rowcount
+            if others.keys() & {JobState, WorkerState, ActorState}:
+                abort_orphans(db)
             db.execute("UPDATE session SET updated_at = ?", (time.time(),))
         self._attempts_at_most += len(attempts)
         self._library_events += max(0, library_events)

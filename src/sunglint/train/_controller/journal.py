@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from sunglint.train._group.worker_group import WorkerGroup
     from sunglint.train._storage.run_folder import RunFolder
 
+_LAST_RECORDS_S = 2.0
+
 
 class Journal(BuiltInCallback, WorkerGroupCallback, UserCallback):
     def __init__(self, folder: RunFolder, run: TrainRunContext) -> None:
@@ -30,6 +32,7 @@ class Journal(BuiltInCallback, WorkerGroupCallback, UserCallback):
         self._run = run
         self._sequence = itertools.count()
         self._has_begun = False
+        self._caller = _caller()
         self.story = Story.read(self._place)
         if ending := self.story.missing_end():
             self._append(ending)
@@ -46,7 +49,8 @@ class Journal(BuiltInCallback, WorkerGroupCallback, UserCallback):
             place = self._place
             # Without a URI, a path on the user's own filesystem object leads nowhere.
             address = place.path if place.is_local else place.uri
-            self._record("run", entered.at, run_id=self._run.run_id, name=place.name, path=address)
+            fields = {"run_id": self._run.run_id, "name": place.name, "path": address}
+            self._record("run", entered.at, **fields, **self._caller)
         self._record(
             "state",
             entered.at,
@@ -56,6 +60,9 @@ class Journal(BuiltInCallback, WorkerGroupCallback, UserCallback):
         )
         if entered.state is not State.RUNNING:  # The workers are not kept waiting for a store.
             self._file.flush()
+        if entered.is_terminal() and "job_id" not in self._caller and session.current is not None:
+            # A worker may be killed once fit() has returned, and the run would read as killed.
+            session.current.sync_history(_LAST_RECORDS_S)
 
     def after_worker_group_start(self, worker_group: WorkerGroup) -> None:
         workers = [
@@ -84,3 +91,13 @@ class Journal(BuiltInCallback, WorkerGroupCallback, UserCallback):
     def _append(self, record: Record) -> None:
         self._file.write(json.dumps(record).encode() + b"\n")
         self.story.add(record)
+
+
+def _caller() -> dict[str, str]:
+    """Who called `fit()`. If that ends first, the history ends the run (`training_runs.py`)."""
+    identity = session.engine().identity()
+    if identity.actor_id is not None:
+        return {"worker_id": identity.worker_id, "actor_id": identity.actor_id}
+    if identity.task_id is not None:
+        return {"worker_id": identity.worker_id}
+    return {"job_id": identity.job_id}

@@ -1,6 +1,6 @@
 """What a run's journal says. Each line is a JSON object with `kind`, `at` and `attempt`.
 
-    run        a call of fit() began: run_id, name, path
+    run        a call of fit() began: run_id, name, path, and its caller's ids
     state      state, reason, fault
     attempt    the workers are up: workers, by rank
     report     rank 0's metrics, and the checkpoint's name or null
@@ -20,8 +20,9 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from sunglint.history.training_runs import KILLED
 from sunglint.train._controller.states import State
-from sunglint.train._faults import Fault, FaultKind
+from sunglint.train._faults import Fault
 from sunglint.train._storage.growing_file import parts
 from sunglint.train._storage.layout import JOURNAL
 from sunglint.train._storage.location import Location
@@ -103,14 +104,8 @@ class Story:
         """The last record of a run whose process was killed, which it could not write itself."""
         if not self.timeline or self.timeline[-1].state in ENDS:
             return None
-        return {
-            "kind": "state",
-            "at": self.attempts[-1].last_at,
-            "attempt": self.attempts[-1].number,
-            "state": State.ABORTED.name,
-            "reason": "The process that ran fit() was killed.",
-            "fault": Fault(FaultKind.ABORT, "killed").to_dict(),
-        }
+        last = self.attempts[-1]
+        return {"kind": "state", "at": last.last_at, "attempt": last.number, **KILLED}
 
     def add(self, record: Record) -> None:
         at, number = record["at"], record["attempt"]
