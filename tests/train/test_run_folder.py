@@ -7,6 +7,7 @@ import math
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import tempfile
@@ -17,8 +18,8 @@ import fsspec
 import numpy as np
 import pytest
 
-from sunglint.train import Checkpoint, CheckpointConfig, Result
-from sunglint.train._storage import growing_file, lock
+from sunglint.train import Checkpoint, CheckpointConfig, Fault, Result, WorkerGroupError
+from sunglint.train._storage import growing_file, lock, outages
 from sunglint.train._storage.index import PAGE, PAGE_ENTRIES
 from sunglint.train._storage.layout import Storage, Upload, log_file
 from sunglint.train._storage.location import Location
@@ -167,6 +168,76 @@ def test_a_commit_cut_short_at_any_step_leaves_the_old_checkpoint_or_the_new(
             visible = [each for each in names(run) if not each.startswith(PAGE)]
             assert visible == [name or os.path.basename(folder.latest.path)]
     assert seen == {"old", "new"}
+
+
+@pytest.mark.parametrize("run", ["fsspec"], indirect=True)
+@pytest.mark.parametrize("name", [None, "latest"])
+def test_an_outage_at_any_step_of_a_checkpoint_is_outlasted(run, name, monkeypatch, caplog):
+    def flaky(function):
+        def call(*args, **kwargs):
+            if threading.current_thread().name != "sunglint-lease" and next(steps) == failing:
+                raise OSError("The server is away.")
+            return function(*args, **kwargs)
+
+        return call
+
+    monkeypatch.setattr(outages, "FIRST_PAUSE_S", 0)
+    for failing in itertools.count():
+        run.folder.remove()
+        with opened(run) as folder, pytest.MonkeyPatch.context() as patch:
+            save(folder, "old", name)
+            steps = itertools.count()
+            for step in ("write", "names", "tree", "_kind", "_copy_file"):
+                patch.setattr(Location, step, flaky(getattr(Location, step)))
+            save(folder, "new", name)
+        assert contents(result_of(run).checkpoint) == {"a": "new", "b": "new"}
+        if next(steps) <= failing:
+            break
+    assert "Trying again for up to 60 s. The server is away." in caplog.text
+
+
+@pytest.mark.parametrize("run", ["fsspec"], indirect=True)
+def test_an_outage_that_lasts_is_the_systems_fault_and_spares_earlier_checkpoints(run, monkeypatch):
+    def away(*arguments):
+        raise ConnectionError("The server is away.")
+
+    monkeypatch.setattr(outages, "PATIENCE_S", 0.01)
+    with opened(run, num_to_keep=1) as folder:
+        save(folder, "old")
+        monkeypatch.setattr(Location, "_copy_file", away)
+        with pytest.raises(ConnectionError) as caught:
+            save(folder, "new")
+    assert WorkerGroupError("", {0: caught.value}).fault == Fault("system", "storage", (0,))
+    assert kept(run) == ["old"]
+
+
+@local_only
+@pytest.mark.parametrize(
+    ("keep", "expected"),
+    [(None, ["file"] * 3), (1, [*["file"] * 3, "folder", "folder", "deletion"])],
+)
+def test_files_are_always_flushed_and_folders_before_a_deletion(run, monkeypatch, keep, expected):
+    def flush(descriptor):
+        steps.append("folder" if stat.S_ISDIR(os.fstat(descriptor).st_mode) else "file")
+
+    steps = []
+    with opened(run, num_to_keep=keep) as folder:
+        save(folder, "old")
+        monkeypatch.setattr(os, "fsync", flush)
+        monkeypatch.setattr(Location, "remove", lambda place: steps.append("deletion"))
+        save(folder, "new")
+    assert steps == expected
+
+
+@local_only
+def test_a_run_whose_folder_was_deleted_leaves_its_successors_alone(run):
+    with opened(run) as first:
+        run.folder.remove()
+        with opened(run) as second:
+            save(second, "second")
+            with pytest.raises(RuntimeError, match="was deleted or moved while this run"):
+                save(first, "first")
+    assert kept(run) == ["second"]
 
 
 @s3_only

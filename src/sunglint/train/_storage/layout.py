@@ -12,6 +12,7 @@ from sunglint.core import uris
 from sunglint.train._checkpoint import Checkpoint
 from sunglint.train._storage import local_files
 from sunglint.train._storage.location import Location, check_filesystem, check_path
+from sunglint.train._storage.outages import outlast_outage
 
 INDEX = "run.json"
 JOURNAL = "journal.jsonl"
@@ -103,9 +104,10 @@ class Storage:
 
     def upload(self, checkpoint: Checkpoint, upload: Upload) -> None:
         """Add this rank's files to those of the others."""
-        self._require_folder()
-        if _relative(checkpoint._location, self.folder) != upload.folder:
-            checkpoint._location.copy_into(self.folder / upload.folder)
+        source, target = checkpoint._location, self.folder / upload.folder
+        outlast_outage(self.folder, self._require_folder)
+        if _relative(source, self.folder) != upload.folder:
+            outlast_outage(self.folder, lambda: source.copy_into(target))
 
     def name_of(self, checkpoint: Checkpoint) -> str:
         """The name of a checkpoint that the user's own code has put in the run's folder."""

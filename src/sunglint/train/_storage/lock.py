@@ -26,6 +26,7 @@ from typing import Protocol
 import msgspec
 import psutil
 
+from sunglint.train._faults import FaultKind, blame
 from sunglint.train._storage.location import Location
 
 logger = logging.getLogger("sunglint.train")
@@ -72,6 +73,10 @@ def _in_use(folder: Location, where: str = "") -> RuntimeError:
     )
 
 
+def _lost(message: str) -> RuntimeError:
+    return blame(RuntimeError(message), FaultKind.SYSTEM, "storage")
+
+
 def _try_flock(descriptor: int, mode: int) -> bool:
     try:
         fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
@@ -94,6 +99,7 @@ os.register_at_fork(after_in_child=_disown)
 
 class _FileLock:
     def __init__(self, folder: Location) -> None:
+        self._folder = folder
         self._descriptor = os.open((folder / _LOCK).path, os.O_RDWR | os.O_CREAT, 0o666)
         _held.add(self._descriptor)
         try:
@@ -109,7 +115,10 @@ class _FileLock:
             raise
 
     def confirm(self) -> None:
-        pass
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.stat((self._folder / _LOCK).path), os.fstat(self._descriptor)):
+                return
+        raise _lost(f"{self._folder} was deleted or moved while this run was using it.")
 
     def release(self) -> None:
         if self._descriptor in _held:
@@ -193,7 +202,7 @@ class _Lease:
 
     def confirm(self) -> None:
         if max(_generations(self._leases).values(), default=0) > self._generation:
-            raise RuntimeError(
+            raise _lost(
                 f"Another run has taken {self._folder} over, because this one was silent there "
                 f"for {EXPIRE_S:g} s. This one stops, to leave the other's checkpoints alone."
             )

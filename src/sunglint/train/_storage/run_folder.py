@@ -11,6 +11,10 @@
 A checkpoint exists once the index lists it, and is deleted only after the index has dropped it.
 The index also says what remains to be moved or deleted, so the next writer can finish any commit.
 Nothing is ever deleted that the run did not write, or was not given as a checkpoint.
+
+No kill needs a flush to disk; only a machine's crash does. Files are flushed before they are named,
+so that a crash leaves nothing that only looks whole. Folders' lists of names are flushed only
+before a deletion: without that, a crash costs the newest checkpoints, and an older one is there.
 """
 
 from __future__ import annotations
@@ -44,8 +48,10 @@ from sunglint.train._storage.layout import (
     check_checkpoint_name,
     default_checkpoint_name,
 )
+from sunglint.train._storage.location import Location
 from sunglint.train._storage.lock import take_lock
 from sunglint.train._storage.metric_values import Metrics, score, storable
+from sunglint.train._storage.outages import outlast_outage
 from sunglint.train._storage.retention import surplus, worst_first
 
 logger = logging.getLogger("sunglint.train")
@@ -105,16 +111,17 @@ class RunFolder:
         check_checkpoint_name(name)
         upload = Upload(name, name if in_place else STAGING + os.urandom(8).hex())
         # A store cannot rename, so there the files go straight to their name if it is free.
-        if not (in_place or self._folder.is_local or self._is_taken(name)):
+        may_rename = in_place or self._folder.is_local
+        if not may_rename and not outlast_outage(self._folder, lambda: self._is_taken(name)):
             upload = Upload(name, name)
             self._writing.add(name)
-            self._write(self._index)
+            outlast_outage(self._folder, lambda: self._write(self._index))
         self._open.append(upload)
         return upload
 
     def commit(self, upload: Upload, metrics: Metrics) -> Checkpoint:
         """Make a finished upload the latest checkpoint, and delete those that it displaces."""
-        entry = self._entry_for(upload, metrics)
+        entry = outlast_outage(self._folder, lambda: self._entry_for(upload, metrics))
         self._warn_if_unscored(metrics)
         if upload in self._open:
             self._open.remove(upload)
@@ -132,9 +139,10 @@ class RunFolder:
             self._forget(entry.name)
         elif namesake is not None:
             self._discard.add(entry.name)
-        self._write(index)
-        self._settle()
-        self._sync()
+        outlast_outage(self._folder, lambda: self._write(index))
+        outlast_outage(self._folder, self._settle)
+        if self._keep is not None:
+            self._sync_names(self._folder / entry.name)
         self._reported.pop(namesake or 0, None)
         self._numbers[entry.name], self._reported[entry.number] = entry.number, metrics
         for each in pruned:
@@ -193,7 +201,7 @@ class RunFolder:
             Checkpoint._at(place)._require_folder()
         staged = None if upload.folder == upload.name else upload.folder
         if staged is None and place.is_local:
-            local_files.sync_tree(place.path)
+            local_files.sync_each(place.path, (name for name in tree if tree[name] is not None))
         elif staged is not None and (self._folder / upload.name).is_file():
             raise NotADirectoryError(
                 f"A checkpoint cannot be stored as {self._folder / upload.name}, which is a file."
@@ -211,7 +219,7 @@ class RunFolder:
         is_ours = entry.name in self._discard
         if staged.is_folder():
             if is_ours:
-                self._sync()
+                self._sync_names(staged)
                 target.remove()
             if target.is_local and not target.exists():
                 target.parent.make_folder()
@@ -221,7 +229,7 @@ class RunFolder:
                 staged.copy_into(target)
                 self._forget(entry.name)
                 self._write(self._index.settled())
-                self._sync()
+                self._sync_names(target)
                 self._delete([entry.staged])
         self._forget(entry.name)
         self._index = self._index.settled()
@@ -240,6 +248,12 @@ class RunFolder:
     def _sync(self) -> None:
         if self._folder.is_local:
             local_files.sync(self._folder.path)
+
+    def _sync_names(self, checkpoint: Location) -> None:
+        if checkpoint.is_local:
+            inner = (name for name, size in checkpoint.tree().items() if size is None)
+            local_files.sync_each(checkpoint.path, ["", *inner])
+        self._sync()
 
     def _delete(self, names: Iterable[str]) -> None:
         for name in names:
