@@ -122,6 +122,17 @@ def test_what_is_no_callback_is_refused(given):
         train.RunConfig(callbacks=[given])
 
 
+def test_a_replica_group_callback_is_refused_if_it_could_hear_nothing():
+    class Both(callback.ReplicaGroupCallback, callback.WorkerGroupCallback):
+        pass
+
+    assert train.RunConfig(callbacks=[both := Both()]).callbacks == [both]
+    deaf = type("Deaf", (callback.ReplicaGroupCallback, callback.UserCallback), {})
+    for each in (callback.ReplicaGroupCallback(), deaf()):
+        with pytest.raises(ValueError, match="Subclass WorkerGroupCallback too"):
+            train.RunConfig(callbacks=[each])
+
+
 def test_rays_long_paths_lead_to_our_modules():
     from sunglint.train.v2._internal.execution.callback import WorkerGroupCallback
     from sunglint.train.v2._internal.execution.controller.state import RunningState
@@ -150,6 +161,7 @@ from ray.train.v2._internal.execution.worker_group import WorkerGroup, WorkerGro
 from ray.train.v2.api.callback import UserCallback
 from ray.train.v2.api.config import RunConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.train.v2.api.report_config import CheckpointUploadMode
 
 class Watcher(ControllerCallback, WorkerCallback):
     def after_controller_state_update(self, previous_state, current_state):
@@ -247,9 +259,8 @@ def test_a_worker_callback_that_cannot_be_pickled_is_named(shared_session, fit):
         def __init__(self):
             self.lock = threading.Lock()
 
-    with pytest.raises(TypeError, match="pickle") as info:
+    with pytest.raises(TypeError, match=r"(?s)callback Locked goes to the workers.*pickle"):
         fit(lambda: None, run={"callbacks": [Locked()]})
-    assert "Locked runs in the workers" in info.value.__notes__[-1]
 
 
 @embedded_only

@@ -2,6 +2,8 @@
 
 import errno
 import pickle
+import sys
+import traceback
 
 import pytest
 
@@ -12,7 +14,7 @@ from sunglint.exceptions import (
     RayTaskError,
 )
 from sunglint.train import ControllerError, Fault
-from sunglint.train._errors import worker_group_error
+from sunglint.train._errors import add_note, full_text, worker_group_error
 from sunglint.train._faults import stamp
 
 GLOO = "[../third_party/gloo/gloo/transport/tcp/pair.cc:534] Connection closed by peer [::1]:1"
@@ -33,6 +35,8 @@ def died(how):
         (raised(FileNotFoundError(errno.ENOENT, "")), "training_code", "FileNotFoundError"),
         (raised(died("was killed by SIGKILL")), "training_code", "ActorDiedError"),
         (died("exited with status 3"), "training_code", "exit status 3"),
+        (ActorDiedError(error_msg="it called exit_actor()"), "training_code", "exit_actor"),
+        (raised(OSError(errno.EIO, "")), "system", "disk"),
         (raised(MemoryError()), "system", "memory"),
         (raised(OSError(errno.ENOSPC, "")), "system", "disk"),
         (died("was killed by SIGSEGV"), "system", "SIGSEGV"),
@@ -89,3 +93,33 @@ def test_the_fault_survives_pickling():
     for error in (worker_group_error({1: raised(KeyError())}), ControllerError(MemoryError())):
         copy = pickle.loads(pickle.dumps(error))
         assert (type(copy), str(copy), copy.fault) == (type(error), str(error), error.fault)
+
+
+def test_an_error_whose_text_is_broken_is_still_the_training_codes():
+    class Mute(Exception):
+        def __str__(self):
+            raise TypeError
+
+    assert worker_group_error({0: raised(Mute())}).fault == Fault("training_code", "Mute", (0,))
+
+
+def test_notes_are_shown_once_whether_or_not_python_prints_them(monkeypatch):
+    def errors():
+        cause = KeyError()
+        add_note(cause, "on the cause")
+        remote = raised(cause, "".join(traceback.format_exception(cause)))
+        for error in (ControllerError(cause), worker_group_error({0: remote})):
+            add_note(error, "on the error")
+            yield error
+
+    def counts(text):
+        return text.count("on the cause"), text.count("on the error")
+
+    if sys.version_info >= (3, 11):
+        for error in errors():
+            assert counts("".join(traceback.format_exception(error))) == (1, 1)
+            assert counts(full_text(error)) == (1, 1)
+        monkeypatch.setattr("sunglint.train._errors._PYTHON_PRINTS_NOTES", False)
+        monkeypatch.setattr(traceback, "format_exception", lambda error, chain=True: [repr(error)])
+    for error in errors():
+        assert counts(str(error)) == counts(full_text(error)) == (1, 1)

@@ -36,6 +36,7 @@ HOOKS = {
     for kind in KINDS
     for name, _ in inspect.getmembers(kind, inspect.isfunction)
     if "execution_group" not in name  # Only other hooks call these.
+    and name != "after_health_decision"  # There are no health checks.
 }
 CONTEXTS = {"on_worker_group_start", "on_worker_group_shutdown", *vars(KINDS[-1])}
 

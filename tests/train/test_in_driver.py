@@ -12,6 +12,7 @@ import pytest
 import sunglint
 from sunglint import train
 from sunglint.train.backend import Backend, BackendConfig
+from sunglint.train.data_parallel_trainer import DataParallelTrainer
 
 IN_DRIVER = {"num_workers": 0}
 embedded_only = pytest.mark.parametrize("engine", ["embedded"], indirect=True)
@@ -103,6 +104,19 @@ def test_a_workers_environment_is_refused_since_it_cannot_apply(shared_session, 
     run = {"worker_runtime_env": {"env_vars": {"A": "b"}}}
     with pytest.raises(train.ControllerError, match="worker_runtime_env cannot apply"):
         fit(lambda: None, scaling=IN_DRIVER, run=run)
+
+
+@embedded_only
+def test_a_second_loop_in_one_process_is_refused_and_leaves_the_first_alone(
+    shared_session, fit, tmp_path
+):
+    def loop():
+        scaling, run = train.ScalingConfig(**IN_DRIVER), train.RunConfig("inner", tmp_path)
+        with pytest.raises(train.ControllerError, match="second training loop") as caught:
+            DataParallelTrainer(lambda: None, scaling_config=scaling, run_config=run).fit()
+        return caught.value.fault.kind, train.get_context().get_experiment_name()
+
+    assert fit(loop, scaling=IN_DRIVER).return_value == ("training_code", "run")
 
 
 def test_a_breakpoint_in_the_loop_talks_to_the_terminal(tmp_path):

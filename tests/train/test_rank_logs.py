@@ -64,7 +64,6 @@ def test_each_attempts_log_keeps_its_last_words(fit, tmp_path, eventually):
             # More than a pipe holds, from code that lets no thread run.
             ctypes.PyDLL(None).write(1, b"x" * 200_000 + b"\nlast\n", 200_006)
             os.killpg(os.getpid(), signal.SIGKILL)
-        train.report({})  # Progress, so that no back-off follows.
         if attempt == 2:
             os.kill(os.getpid(), signal.SIGSEGV)
         raise KeyError("third")

@@ -7,7 +7,6 @@ import random
 import signal
 import tempfile
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +19,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 import sunglint
 from sunglint import train
 from sunglint.train.torch import (
+    TorchConfig,
     TorchTrainer,
     enable_reproducibility,
     get_device,
@@ -149,7 +149,7 @@ def test_reporting_from_one_rank_while_another_trains_on_is_an_error(
 
 
 @embedded_only
-def test_a_slow_rank_that_has_received_more_than_others_sent_is_no_deadlock(
+def test_a_long_backward_pass_in_a_rank_that_has_received_more_is_no_deadlock(
     shared_session, fit, tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setattr("sunglint.train._group.watchdog._FIRST_LOOK_S", 0.05)
@@ -157,8 +157,10 @@ def test_a_slow_rank_that_has_received_more_than_others_sent_is_no_deadlock(
     noticed = tmp_path / "noticed"
 
     def dawdle():
+        x = torch.ones(300, 300, requires_grad=True)
+        loss = (x @ x @ x @ x).sum()
         while not noticed.exists():
-            time.sleep(0.01)
+            loss.backward(retain_graph=True)
 
     def loop():
         if distributed.get_rank() == 0:
@@ -241,6 +243,20 @@ def test_torch_trains_in_the_driver_and_leaves_it_as_it_was(shared_session, fit)
         assert dict(os.environ) == before
         assert not distributed.is_initialized()
         assert not torch.are_deterministic_algorithms_enabled()
+
+
+@embedded_only
+@pytest.mark.parametrize(("backend", "why"), [("nccl", "use_gpu=True"), ("cpu:glue", "'glue'")])
+def test_a_backend_that_cannot_work_is_the_settings_fault(shared_session, fit, backend, why):
+    with pytest.raises(train.WorkerGroupError, match=why) as caught:
+        fit(lambda: None, trainer=TorchTrainer, torch_config=TorchConfig(backend), max_failures=-1)
+    assert (caught.value.fault.kind, caught.value.fault.detail) == ("training_code", "settings")
+
+
+def test_a_backend_config_names_its_framework_and_its_settings():
+    assert (train.BackendConfig().framework, train.BackendConfig().to_dict()) == (None, {})
+    settings = {"backend": "gloo", "init_method": "env", "timeout_s": 5}
+    assert (TorchConfig().framework, TorchConfig(**settings).to_dict()) == ("torch", settings)
 
 
 def test_a_sampler_that_draws_its_own_number_of_rows_is_known_to_be_lost():

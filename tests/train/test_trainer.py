@@ -17,10 +17,10 @@ import pytest
 import sunglint
 from sunglint import train
 from sunglint.exceptions import RayActorError
-from sunglint.train import Checkpoint, ControllerError, Result, WorkerGroupError
+from sunglint.train import Checkpoint, Result, WorkerGroupError
 from sunglint.train.backend import Backend, BackendConfig
 from sunglint.train.data_parallel_trainer import DataParallelTrainer
-from sunglint.util.state import list_events
+from sunglint.util.state import get_actor, list_events
 
 pytestmark = pytest.mark.usefixtures("shared_session")
 embedded_only = pytest.mark.parametrize("engine", ["embedded"], indirect=True)
@@ -142,21 +142,6 @@ def test_a_run_tells_the_history_its_states_attempts_and_reports(fit):
 
 
 @embedded_only
-def test_a_callback_that_changes_its_metrics_cannot_cost_the_best_checkpoint(fit):
-    class Popper(train.UserCallback):
-        def after_report(self, run_context, metrics, checkpoint):
-            metrics[0].pop("score")
-
-    def loop():
-        for score in (9, 1, 2):
-            report_files({"score": score}, {"weights": ""})
-
-    run = {"callbacks": [Popper()], "checkpoint_config": train.CheckpointConfig(1, "score")}
-    kept = fit(loop, run=run).best_checkpoints
-    assert [metrics for _, metrics in kept] == [{"score": 2}, {"score": 9}]
-
-
-@embedded_only
 def test_what_cannot_be_pickled_is_an_error(fit):
     with pytest.raises(TypeError, match="pickle"):
         fit(lambda config: None, train_loop_config={"lock": threading.Lock()})
@@ -164,20 +149,21 @@ def test_what_cannot_be_pickled_is_an_error(fit):
         fit(lambda: train.report({"lock": threading.Lock()}))
 
 
-@embedded_only
-def test_an_actor_can_call_fit(tmp_path):
+def test_an_actor_can_call_fit_and_its_later_death_changes_nothing(tmp_path, eventually):
     @sunglint.remote
     class Launcher:
         def launch(self):
             config = train.RunConfig("run", tmp_path)
             return DataParallelTrainer(lambda: train.report({"a": 1}), run_config=config).fit()
 
-    assert sunglint.get(Launcher.remote().launch.remote()).metrics == {"a": 1}
-
-
-def test_more_workers_than_fit_is_an_error_with_both_numbers(fit):
-    with pytest.raises(ControllerError, match="6 workers need 6 CPUs; the session has 4 CPUs"):
-        fit(lambda: None, scaling={"num_workers": 6}, max_failures=-1)
+    launcher = Launcher.remote()
+    assert sunglint.get(launcher.launch.remote()).metrics == {"a": 1}
+    sunglint.kill(launcher)
+    eventually(lambda: get_actor(launcher._actor_id.hex()).state == "DEAD")
+    runs = list_events(filters=[("kind", "=", "train.run")], limit=None)
+    [run_id] = [each.subject for each in runs if each.fields["path"] == str(tmp_path / "run")]
+    events = list_events(filters=[("kind", "=", "train.state"), ("subject", "=", run_id)])
+    assert max(events, key=lambda each: each.sequence).fields["state"] == "FINISHED"
 
 
 @embedded_only
@@ -335,3 +321,28 @@ def test_a_failure_policy_that_raises_ends_the_run_errored_with_nothing_held(
 def test_what_ray_has_removed_raises_as_in_ray_with_advice(use, advice):
     with pytest.raises(DeprecationWarning, match=advice):
         use()
+
+
+@embedded_only
+def test_a_loop_behind_a_decorator_is_given_its_config(fit):
+    def wrapper(*args, **kwargs):
+        return args
+
+    assert fit(wrapper, train_loop_config={"a": 1}).return_value == ({"a": 1},)
+
+
+@embedded_only
+@pytest.mark.parametrize(("files", "pauses"), [({}, 1), ({"step": "0"}, 0)])
+def test_a_crash_loop_is_slowed_unless_it_stores_checkpoints(fit, caplog, files, pauses):
+    with pytest.raises(WorkerGroupError, match="ZeroDivisionError"):
+        fit(lambda: report_files({}, files) or 1 / 0, scaling={"num_workers": 0}, max_failures=2)
+    assert caplog.text.count(" in 0.25 s.") == pauses
+
+
+@embedded_only
+@pytest.mark.parametrize("level", ["WARNING", "ERROR"])
+def test_the_log_level_holds_for_the_controller_too(fit, caplog, level):
+    run = {"logging_config": train.LoggingConfig(level)}
+    with pytest.raises(WorkerGroupError):
+        fit(lambda: 1 / 0, scaling={"num_workers": 0}, max_failures=1, run=run)
+    assert ("Restarting from" in caplog.text) == (level == "WARNING")

@@ -6,6 +6,7 @@ import dataclasses
 import errno
 import math
 import re
+import sys
 import traceback
 from collections.abc import Mapping
 
@@ -20,6 +21,7 @@ from sunglint.exceptions import (
 from sunglint.train._faults import Fault, FaultKind, blame, blamed, stamped
 
 NODE_LOSS = "node loss"
+SETTINGS = "settings"
 
 # The engines and torch tell these things only in words.
 _SIGNAL = re.compile(r"was killed by (SIG\w+|signal \d+)")
@@ -29,7 +31,12 @@ _PEER_GONE = re.compile(
     r"^Dist(Backend|Network|Store)Error|^RuntimeError.*(gloo/transport|NCCL (error|communicator)"
     r"|Connection (closed|reset) by peer)"
 )
-_SYSTEM_ERRNOS = {errno.ENOSPC: "disk", errno.EDQUOT: "disk", errno.ENOMEM: "memory"}
+_SYSTEM_ERRNOS = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EIO), "disk"),
+    errno.ESTALE: "storage",
+    errno.ENOMEM: "memory",
+}
+_PYTHON_PRINTS_NOTES = sys.version_info >= (3, 11)
 
 
 class TrainingFailedError(RayError):
@@ -38,7 +45,7 @@ class TrainingFailedError(RayError):
     fault = Fault(FaultKind.TRAINING_CODE, "unknown")
 
     def __str__(self) -> str:
-        return f"{super().__str__()}\n{_blame_line(self.fault)}"
+        return "\n".join([super().__str__(), _blame_line(self.fault), *_unprinted_notes(self)])
 
 
 class WorkerGroupError(TrainingFailedError):
@@ -61,8 +68,8 @@ class ControllerError(TrainingFailedError):
     """Something outside the training loop failed: placement, storage, a backend or a callback."""
 
     def __init__(self, controller_failure: BaseException) -> None:
-        # Its notes are left out, since Python prints them with the cause.
-        super().__init__(f"{type(controller_failure).__name__}: {controller_failure}")
+        notes = _unprinted_notes(controller_failure)
+        super().__init__("\n".join([_type_and_text(controller_failure), *notes]))
         self.controller_failure = controller_failure
         self.fault = _fault_of(controller_failure, FaultKind.SUNGLINT)
         self.__cause__ = controller_failure
@@ -109,6 +116,11 @@ def blame_caller(error: BaseException, kind: FaultKind, detail: str) -> None:
         error.fault = Fault(kind, detail, error.fault.ranks)
 
 
+def bad_setting(message: str) -> ValueError:
+    """For a setting that is found wrong only once the run has begun."""
+    return blame(ValueError(message), FaultKind.TRAINING_CODE, SETTINGS)
+
+
 def is_death(error: BaseException) -> bool:
     """Whether a call failed because its actor is gone, and not because its code raised."""
     gone = isinstance(error, RayActorError | OutOfMemoryError | NodeDiedError)
@@ -122,7 +134,7 @@ def name_ranks(ranks: list[int]) -> str:
 def describe(error: BaseException) -> str:
     """The error's type, message and notes, without a traceback."""
     error = _original(error)
-    return "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+    return "\n".join([_type_and_text(error), *_notes(error)])
 
 
 def headline(error: BaseException) -> str:
@@ -137,21 +149,41 @@ def add_note(error: BaseException, note: str) -> None:
 def attach(first: BaseException, later: BaseException) -> BaseException:
     """Keep a later error, whole, as a note on the first."""
     if later is not first:
-        text = "".join(traceback.format_exception(later, chain=False)).rstrip()
-        add_note(first, f"Then this failed too:\n{text}")
+        add_note(first, f"Then this failed too:\n{_traceback(later, chain=False)}")
     return first
 
 
 def full_text(error: BaseException) -> str:
     """The error with every traceback that matters: a group's message holds its ranks'."""
     if isinstance(error, ControllerError) and error.fault.detail != NODE_LOSS:
-        cause = "".join(traceback.format_exception(error.controller_failure))
-        return "\n".join([cause + _blame_line(error.fault), *getattr(error, "__notes__", ())])
+        cause = _traceback(error.controller_failure)
+        return "\n".join([cause, _blame_line(error.fault), *_notes(error)])
     if not isinstance(error, TrainingFailedError):
-        return "".join(traceback.format_exception(error)).rstrip()
-    text = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        return _traceback(error)
+    text = "\n".join([error.args[0], _blame_line(error.fault), *_notes(error)])
     behind = error.__cause__
     return f"{text}\n{behind.args[0]}" if isinstance(behind, WorkerGroupError) else text
+
+
+def _notes(error: BaseException) -> list[str]:
+    return getattr(error, "__notes__", [])
+
+
+def _unprinted_notes(error: BaseException) -> list[str]:
+    return [] if _PYTHON_PRINTS_NOTES else _notes(error)
+
+
+def _traceback(error: BaseException, chain: bool = True) -> str:
+    text = "".join(traceback.format_exception(error, chain=chain)).rstrip()
+    notes = [] if isinstance(error, TrainingFailedError) else _unprinted_notes(error)
+    return "\n".join([text, *notes])
+
+
+def _type_and_text(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:  # A user's __str__ has a bug, which is not what the run failed of.
+        return type(error).__name__
 
 
 def _blame_line(fault: Fault) -> str:
@@ -168,7 +200,8 @@ def _summary(error: BaseException) -> str:
 
 def _story(error: BaseException) -> str:
     if isinstance(error, RayTaskError):
-        return f"raised {_summary(error)}\n{error.traceback_str.rstrip()}"
+        lines = [_summary(error), error.traceback_str.rstrip(), *_unprinted_notes(error.cause)]
+        return "raised " + "\n".join(lines)
     if type(error.__cause__) is RayError:  # How a class that cannot be subclassed arrives.
         _, _, frames = str(error.__cause__).partition("\n")
         return f"raised {_summary(error)}\n{frames}"
@@ -207,4 +240,6 @@ def _fault_of_death(error: BaseException) -> Fault:
         return Fault(FaultKind.SYSTEM, found[1])
     if found := _EXIT.search(text):
         return Fault(FaultKind.TRAINING_CODE, f"exit {found[1]}")
+    if "exit_actor" in text:
+        return Fault(FaultKind.TRAINING_CODE, "exit_actor")
     return Fault(FaultKind.SYSTEM, "worker death")

@@ -45,3 +45,12 @@ class BackendConfig:
     def train_func_context(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
         """Makes the context manager that each worker holds around its training loop."""
         return contextlib.nullcontext
+
+    @property
+    def framework(self) -> str | None:
+        """The name of the framework that it sets up, such as "torch"."""
+        return None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings that are fit to be shown. By default, none."""
+        return {}

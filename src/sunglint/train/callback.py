@@ -52,6 +52,7 @@ __all__ = [
     "InitializingState",
     "PreemptingState",
     "RayTrainCallback",
+    "ReplicaGroupCallback",
     "ReportCallback",
     "ReschedulingState",
     "ResizeDecision",
@@ -105,6 +106,9 @@ class UserCallback(RayTrainCallback):
     ) -> _Done:
         """Workers raised or died while training. This comes before any restart."""
 
+    def after_health_decision(self, run_context: TrainRunContext, health_decision: Any) -> _Done:
+        """Never called: only health checks lead here, and `health_config` is refused."""
+
 
 class ControllerCallback(RayTrainCallback):
     """Follows the run's states and decisions."""
@@ -129,6 +133,9 @@ class ControllerCallback(RayTrainCallback):
         self, failure_decision: FailureDecision
     ) -> _Done:
         """Something failed, and the run is about to retry or to give up."""
+
+    def after_health_decision(self, health_decision: Any) -> _Done:
+        """Never called: only health checks lead here, and `health_config` is refused."""
 
     def before_controller_shutdown(self) -> _Done:
         """The last group has stopped, after success or failure. Not called on an abort."""
@@ -164,7 +171,7 @@ class WorkerGroupCallback(ExecutionGroupCallback):
         return contextlib.nullcontext()
 
     def before_worker_group_start(self, worker_group_context: WorkerGroupContext) -> _Done:
-        """Nothing is reserved yet."""
+        """No worker has been started yet."""
 
     def after_worker_group_start(self, worker_group: WorkerGroup) -> _Done:
         """The workers know their ranks and the backend is set up. Training has not begun."""
@@ -192,6 +199,16 @@ class WorkerGroupCallback(ExecutionGroupCallback):
 
     def after_worker_group_abort(self, worker_group_context: WorkerGroupContext) -> _Done:
         """The aborted workers are gone."""
+
+
+class ReplicaGroupCallback(ExecutionGroupCallback):
+    """In Ray, hears of a worker that is replaced under torchft. Here a group restarts whole."""
+
+    def after_replica_group_start(self, replica_group: Any) -> _Done:
+        """Never called."""
+
+    def before_replica_group_shutdown(self, replica_group: Any) -> _Done:
+        """Never called."""
 
 
 class ReportCallback(RayTrainCallback):

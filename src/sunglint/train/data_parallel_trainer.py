@@ -6,14 +6,21 @@ import contextlib
 import inspect
 import logging
 import os
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from sunglint.core import objects, session
 from sunglint.core.refs import ObjectRef
-from sunglint.train._config import RunConfig, ScalingConfig, check_type, refuse, removed
+from sunglint.train._config import (
+    LoggingConfig,
+    RunConfig,
+    ScalingConfig,
+    check_type,
+    refuse,
+    removed,
+)
 from sunglint.train._controller.shell import Controller
-from sunglint.train._errors import add_note
 from sunglint.train._hooks.arguments import TrainRunContext
 from sunglint.train._hooks.manager import CallbackManager
 from sunglint.train._result import Result
@@ -28,6 +35,8 @@ if TYPE_CHECKING:
 __all__ = ["DataParallelTrainer"]
 
 logger = logging.getLogger("sunglint.train")
+
+T = TypeVar("T")
 
 _HOW_TO_RESUME = "To resume a run, give a new trainer the same storage_path and name."
 
@@ -91,7 +100,7 @@ class DataParallelTrainer:
         )
         loop = self._training_loop()
         folder = RunFolder(config.storage_context, config.checkpoint_config)
-        with contextlib.closing(folder), janitor(run.run_id):
+        with contextlib.closing(folder), janitor(run.run_id), _logging_from(config.logging_config):
             return Controller(run, folder, loop, self.datasets).run()
 
     @classmethod
@@ -112,20 +121,30 @@ class DataParallelTrainer:
         if self.scaling_config.num_workers == 0:
             return loop
         for callback in CallbackManager(self.run_config.callbacks).for_workers:
-            _check_travels(callback)
-        try:
-            return objects.put(loop)
-        except TypeError as error:
-            add_note(error, "train_loop_per_worker and train_loop_config must be picklable.")
-            raise
+            _put(callback, f"The callback {type(callback).__name__}")
+        return _put(loop, "train_loop_per_worker, with train_loop_config,")
 
 
-def _check_travels(callback: object) -> None:
+def _put(value: T, what: str) -> ObjectRef[T]:
     try:
-        objects.put(callback)
+        return objects.put(value)
     except TypeError as error:
-        add_note(error, f"{type(callback).__name__} runs in the workers, so it must be picklable.")
-        raise
+        raise TypeError(f"{what} goes to the workers, so it must be picklable. {error}") from error
+
+
+@contextlib.contextmanager
+def _logging_from(config: LoggingConfig) -> Iterator[None]:
+    """The logger is the whole process's, so only this thread's messages are held to the level."""
+    least, thread = logging.getLevelName(config.log_level), threading.get_ident()
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return bool(record.thread != thread or record.levelno >= least)
+
+    logger.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_shown)
 
 
 def _takes_config(function: Any) -> bool:
@@ -146,7 +165,8 @@ def _takes_config(function: Any) -> bool:
             "train_loop_per_worker must take train_loop_config as its one positional argument, "
             f"or none, but it requires {[p.name for p in required]}."
         )
-    return bool(required)
+    # A decorator's `wrapper(*args, **kwargs)` is given the config, as in Ray.
+    return bool(required) or any(p.kind is p.VAR_POSITIONAL for p in parameters)
 
 
 def _checked_datasets(datasets: Any) -> dict[str, Dataset]:

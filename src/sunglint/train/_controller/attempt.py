@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -28,6 +30,8 @@ from sunglint.train._worker.actor import WorkerSetup
 from sunglint.train._worker.rank_log import LogName, collect_logs
 from sunglint.train.callback import ReportCallback, UserCallback, WorkerGroupCallback
 
+_STEADY_S = 60.0
+
 
 class Attempt:
     def __init__(
@@ -41,7 +45,6 @@ class Attempt:
         gate: SignalGate,
         record: Callable[..., None],
     ) -> None:
-        self.progressed = False
         self.is_released = False
         self.return_value: Any = None
         self._run = run
@@ -54,6 +57,8 @@ class Attempt:
         self._record = record
         self._logs: list[tuple[str, LogName]] = []
         self._joined = False
+        self._has_checkpointed = False
+        self._training_since = math.inf
         self._returned: set[int] = set()
         shape = group.shape
         self._context = WorkerGroupContext(
@@ -63,6 +68,11 @@ class Attempt:
             shape.strategy,
             [dict(each) for each in shape.selectors] if any(shape.selectors) else None,
         )
+
+    @property
+    def progressed(self) -> bool:
+        """Whether a failure now would be no crash loop. A report alone leaves nothing to resume."""
+        return self._has_checkpointed or time.monotonic() - self._training_since >= _STEADY_S
 
     def start(self, loop: Any, preload: tuple[str, ...]) -> None:
         config, group, hooks = self._run.run_config, self._group, self._hooks
@@ -84,6 +94,7 @@ class Attempt:
             hooks.call(WorkerGroupCallback.after_worker_group_start, group)
             group.begin_training(loop)
             hooks.call(WorkerGroupCallback.after_worker_group_training_start, group)
+        self._training_since = time.monotonic()
         self._watch = self._scaler.watch(group)
         self._supervisor = Supervisor(
             group,
@@ -169,7 +180,7 @@ class Attempt:
     def _on_report(
         self, metrics: list[Metrics], checkpoint: Checkpoint | None, step_s: dict[int, float]
     ) -> None:
-        self.progressed = True
+        self._has_checkpointed |= checkpoint is not None
         hooks, report = self._hooks, TrainingReport(checkpoint, metrics[0])
         hooks.call(BuiltInCallback.after_step, step_s)
         hooks.call(

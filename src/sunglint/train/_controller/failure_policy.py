@@ -46,7 +46,7 @@ class FailurePolicy:
         self._failed_starts = 0
 
     def decide(self, error: TrainingFailedError, state: State, progressed: bool) -> Verdict:
-        """`progressed` is whether the failed attempt completed any report."""
+        """`progressed` is whether the failed attempt stored a checkpoint, or trained for long."""
         if (budget := _budget_for(error, state)) is None:
             return GIVE_UP
         self._spent[budget] += 1

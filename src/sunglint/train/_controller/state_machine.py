@@ -19,6 +19,7 @@ from typing import Any
 from sunglint.train._controller.failure_policy import GIVE_UP, FailurePolicy
 from sunglint.train._controller.states import STATE_CLASSES, State, TrainControllerState
 from sunglint.train._errors import (
+    SETTINGS,
     ControllerError,
     TrainingFailedError,
     add_note,
@@ -132,7 +133,7 @@ class Done:
 class Failed:
     error: Exception
     progressed: bool = False
-    """Whether the attempt completed any report."""
+    """Whether the attempt stored a checkpoint, or trained for long."""
 
 
 @dataclass(frozen=True)
@@ -193,7 +194,8 @@ class RunStateMachine:
 
     def _on_failure(self, error: Exception, progressed: bool) -> None:
         failure = as_training_failure(error)
-        if self.command is Command.START_WORKERS:  # No training code has run yet.
+        # While the workers start, no training code has run. Only a bad setting is the user's.
+        if self.command is Command.START_WORKERS and failure.fault.detail != SETTINGS:
             blame_caller(failure, FaultKind.SUNGLINT, failure.fault.detail)
         self.failures.append(failure)
         if self.state is State.SHUTTING_DOWN or self._outcome in (RETRY, RAISE):

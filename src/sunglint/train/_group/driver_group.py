@@ -16,11 +16,11 @@ from typing import Any, TypeVar
 from sunglint.core import device, objects
 from sunglint.core.refs import ObjectRef
 from sunglint.core.remote_errors import task_error
-from sunglint.train._errors import worker_group_error
+from sunglint.train._errors import bad_setting, worker_group_error
 from sunglint.train._group.worker_group import WorkerGroup
 from sunglint.train._scaling.policy import GroupShape
 from sunglint.train._worker.actor import TrainingLoop, TrainWorker, WorkerSetup
-from sunglint.train._worker.context import TrainContext
+from sunglint.train._worker.context import TrainContext, has_run
 
 T = TypeVar("T")
 
@@ -82,10 +82,9 @@ class DriverGroup(WorkerGroup):
 
     def start(self, options: Mapping[str, Any]) -> None:
         if options.get("runtime_env"):
-            raise ValueError(
-                "worker_runtime_env cannot apply with num_workers=0, where the loop runs in this "
-                "process. Leave it out, or use num_workers=1."
-            )
+            raise _refusal("worker_runtime_env cannot apply")
+        if has_run():
+            raise _refusal("A second training loop cannot run")
         worker = TrainWorker(in_driver=True)
         self.workers, self.locations = [worker], [worker.locate()]
         self.at_stop(worker.leave)
@@ -137,6 +136,11 @@ class DriverGroup(WorkerGroup):
 
     def _call_all(self, method: str) -> list[Any]:
         return [self.intercom.call(worker, method) for worker in self.workers]
+
+
+def _refusal(what: str) -> ValueError:
+    text = f"{what} with num_workers=0, where the loop runs in this process. Use num_workers=1."
+    return bad_setting(text)
 
 
 def _as_a_task(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

@@ -39,7 +39,7 @@ class Watchdog:
         self._silence = StallClock(*((None, None) if group.in_driver else limits), time.monotonic())
         self._meeting = Reminder(_FIRST_LOOK_S)
         self._upload = Reminder(_SLOW_UPLOAD_S)
-        self._last_seen: tuple[float | None, dict[int, int | None]] | None = None
+        self._last_seen: object = None
 
     @property
     def due_at(self) -> float:
@@ -100,8 +100,9 @@ class Watchdog:
         # absent rank is at work of its own can none of them come.
         blocked = all(seen[rank].in_collective for rank in absent)
         counts = {rank: each.collectives for rank, each in seen.items()}
+        cpu_s = [seen[rank].cpu_s for rank in absent]
         # Seen twice, so that a collective on a side thread has had time to be matched.
-        sighting = (self._barrier.since, counts) if blocked else None
+        sighting = (self._barrier.since, counts, cpu_s) if blocked else None
         if (
             blocked
             and sighting == self._last_seen

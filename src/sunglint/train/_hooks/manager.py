@@ -19,6 +19,7 @@ from sunglint.train.callback import (
     ControllerCallback,
     ExecutionGroupCallback,
     RayTrainCallback,
+    ReplicaGroupCallback,
     ReportCallback,
     TrainContextCallback,
     TrainControllerState,
@@ -67,6 +68,11 @@ _KIND_OF_HOOK: dict[Callable[..., Any], type[RayTrainCallback]] = {
 def check_callback(callback: Any) -> None:
     if isinstance(callback, type) and issubclass(callback, _KINDS):
         raise TypeError(f"callbacks takes instances: write {callback.__name__}().")
+    if isinstance(callback, ReplicaGroupCallback) and not isinstance(callback, WorkerGroupCallback):
+        raise ValueError(
+            f"{type(callback).__name__} is a ReplicaGroupCallback, whose hooks would never be "
+            "called: Sunglint restarts a group as a whole. Subclass WorkerGroupCallback too."
+        )
     if not isinstance(callback, _KINDS):
         raise TypeError(
             "callbacks must be instances of UserCallback, or of another class of "

@@ -104,6 +104,10 @@ def set_run(run: Rank | None) -> None:
     _run = run
 
 
+def has_run() -> bool:
+    return _run is not None
+
+
 def current_run(caller: str) -> Rank:
     if _run is None:
         raise RuntimeError(

@@ -12,6 +12,7 @@ import os
 import select
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from typing import NamedTuple
@@ -31,6 +32,8 @@ class Activity(NamedTuple):
     collectives: int | None = None
     """How many collective operations the rank has begun, if its backend can tell."""
     in_collective: bool = False
+    cpu_s: float | None = None
+    """The loop's CPU time, which tells a long backward pass from one that waits."""
 
 
 class CollectiveProbe(NamedTuple):
@@ -55,7 +58,12 @@ def activity(loop_thread: int | None, upload_thread: int | None) -> Activity:
     if upload := _frames(upload_thread):
         stack += "  Its upload is at:\n" + "".join(traceback.format_list(upload))
     in_collective = bool(frames) and frames[-1].filename.startswith(_probe.files)
-    return Activity(stack, _probe.begun(), in_collective)
+    return Activity(stack, _probe.begun(), in_collective, _cpu_s(loop_thread) if frames else None)
+
+
+def _cpu_s(thread: int | None) -> float | None:
+    clock_of = getattr(time, "pthread_getcpuclockid", None)  # macOS has none.
+    return None if clock_of is None else time.clock_gettime(clock_of(thread))
 
 
 def _frames(thread: int | None) -> list[traceback.FrameSummary]:

@@ -22,6 +22,7 @@ from sunglint.core import session
 from sunglint.core.cluster import get_node_ip_address
 from sunglint.core.resources import check_amount
 from sunglint.train._config import check_type
+from sunglint.train._errors import bad_setting
 from sunglint.train._group.driver_group import DriverGroup
 from sunglint.train._worker.context import get_context
 from sunglint.train._worker.stacks import CollectiveProbe, watch_collectives
@@ -66,6 +67,13 @@ class TorchConfig(BackendConfig):
     @property
     def backend_cls(self) -> type[Backend]:
         return TorchBackend
+
+    @property
+    def framework(self) -> str:
+        return "torch"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("backend", "init_method", "timeout_s")}
 
 
 class Rendezvous(NamedTuple):
@@ -134,6 +142,8 @@ def _open_rendezvous(one_machine: bool) -> Rendezvous:
 def _join_process_group(rendezvous: Rendezvous, backend: str | None, timeout_s: float) -> None:
     context, device = get_context(), get_device()
     rank, size = context.get_world_rank(), context.get_world_size()
+    if backend is not None:
+        _check_backend(backend, device)
     variables = {
         "RANK": rank,
         "WORLD_SIZE": size,
@@ -176,6 +186,15 @@ def _join_process_group(rendezvous: Rendezvous, backend: str | None, timeout_s: 
         timeout=timeout,
     )
     watch_collectives(CollectiveProbe(_collectives_begun, _WAITING_CODE))
+
+
+def _check_backend(backend: str, device: torch.device) -> None:
+    """`backend` is one name, or a list such as "cpu:gloo,cuda:nccl"."""
+    if backend.lower() == "nccl" and device.type != "cuda":
+        raise bad_setting('TorchConfig(backend="nccl") needs ScalingConfig(use_gpu=True).')
+    for name in (part.rpartition(":")[2] for part in backend.lower().split(",")):
+        if not distributed.is_backend_available(name):
+            raise bad_setting(f"TorchConfig names the backend {name!r}, which this torch lacks.")
 
 
 def _interface_with(address: str) -> str | None:
