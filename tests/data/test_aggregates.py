@@ -294,8 +294,8 @@ def test_an_override_of_a_built_in_is_honoured():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: whole(Sum("x"), ["a"]), TypeError, r"sum\(x\) needs numbers.*'x' is string"),
-        (lambda: whole(Min("x"), [[1]]), TypeError, r"min\(x\) needs.*is list"),
+        (lambda: whole(Sum("x"), ["a"]), ValueError, r"sum\(x\) needs numbers.*'x' is string"),
+        (lambda: whole(Min("x"), [[1]]), ValueError, r"min\(x\) needs.*is list"),
         (lambda: whole(Sum("xx"), [1]), ValueError, "no column 'xx'.*'x'"),
         (Sum, ValueError, "sum needs the name of one column"),
         (lambda: Quantile("x", q=50), ValueError, "between 0 and 1"),

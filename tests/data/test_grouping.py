@@ -115,6 +115,15 @@ def test_a_class_maps_groups_on_a_pool():
     assert columns(result)["x"] == [8, 5, 6, 3, 7, 4]
 
 
+def test_a_pool_with_more_actors_than_groups_does_not_share_one_out():
+    class Size:
+        def __call__(self, group):
+            return {"rows": [len(group["id"])]}
+
+    grouped = with_small_blocks(data.range(9000, override_num_blocks=2)).groupby(None)
+    assert grouped.map_groups(Size, concurrency=2, num_cpus=0.5).take_all() == [{"rows": 9000}]
+
+
 def test_bad_arguments_are_refused_before_anything_runs():
     dataset = data.range(1)
     with pytest.raises(ValueError, match="key must be a column's name"):

@@ -109,8 +109,13 @@ class TestFitting:
         assert applied(ordinal, c=["c", "z"], n=[20.0, 20.5]) == {"c": [2, None], "n": [1, None]}
         hot = OneHotEncoder(["c"], max_categories={"c": 3}).fit(rows)
         assert applied(hot, c=["a", "c", "d"]) == {"c": [[1, 0, 0], [0, 0, 1], [0, 0, 0]]}
-        with pytest.raises(TypeError, match="'n' is string, but its categories are int64"):
+        with pytest.raises(ValueError, match="'n' is string, but its categories are int64"):
             applied(ordinal, c=["c"], n=["10"])
+
+    @pytest.mark.parametrize("kind", [pa.timestamp("ns", "UTC"), pa.duration("ns"), pa.date32()])
+    def test_times_are_categories_to_their_full_precision(self, kind):
+        times = pa.array([2, 1, 2], kind)
+        assert applied(LabelEncoder("t").fit(dataset(t=times)), t=times) == {"t": [1, 0, 1]}
 
     def test_lists_are_encoded_by_item_or_whole(self):
         rows = dataset(c=[["b", "a"], [], ["c"]])
@@ -152,7 +157,7 @@ class TestFitting:
         assert applied(frequent, c=[NAN]) == {"c": ["a"]}
         with pytest.raises(ValueError, match="nothing to fill the column 'nothing'"):
             applied(SimpleImputer(["nothing"]).fit(rows), nothing=[None])
-        with pytest.raises(TypeError, match="cannot put 'x' in the column 'n'"):
+        with pytest.raises(ValueError, match="cannot put 'x' in the column 'n'"):
             applied(SimpleImputer(["n"], "constant", "x"), n=[1, None])
 
     def test_a_chain_reads_once_for_all_that_do_not_depend_on_each_other(self, tmp_path):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import abc
 import functools
-import math
+import numbers
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -147,7 +147,7 @@ class AggregateFnV2(AggregateFn, abc.ABC, Generic[_Accumulator, _Result]):
 
 
 def _is_null(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
+    return value is None or (isinstance(value, numbers.Real) and value != value)
 
 
 class _BuiltIn(AggregateFnV2[Block, Any]):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from sunglint.data._aggregation.partials import Aggregation
+from sunglint.data._exchange.keys import key_names
 from sunglint.data.aggregate import AggregateFn
 
 if TYPE_CHECKING:
@@ -16,9 +17,7 @@ On = str | Sequence[str] | None
 
 
 def column_names(value: Any, argument: str) -> tuple[str, ...]:
-    names = tuple(value) if isinstance(value, list | tuple) else (value,)
-    if not all(isinstance(name, str) for name in names):
-        raise ValueError(f"{argument} must be a column's name or a list of them, not {value!r}.")
+    names = key_names(value, argument)
     if len(set(names)) < len(names):
         raise ValueError(f"{argument} names a column twice: {value!r}.")
     return names
@@ -26,13 +25,12 @@ def column_names(value: Any, argument: str) -> tuple[str, ...]:
 
 def targets(dataset: DatasetBase, on: On, keys: Sequence[str] = ()) -> Sequence[str]:
     """The columns that `on` names. None means all but the keys, which may take a look at them."""
-    if on is None:
-        schema = dataset._schema(0)
-        if schema is None:
-            return []
-        on = [name for name in schema.names if name not in keys]
-    if not (names := column_names(on, "on")):
-        raise ValueError("There is no column to aggregate. Name at least one with on=.")
+    if on is not None:
+        return column_names(on, "on")
+    if (schema := dataset._schema(0)) is None:
+        return []
+    if not (names := [name for name in schema.names if name not in keys]):
+        raise ValueError("There is no column to aggregate but the keys. Name one with on=.")
     return names
 
 

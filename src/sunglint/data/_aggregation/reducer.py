@@ -70,8 +70,8 @@ class ColumnReducer(Reducer):
     def needs(self) -> Columns:
         return frozenset([self.on])
 
-    def wrong_type(self, kind: pa.DataType, wanted: str) -> TypeError:
-        return TypeError(
+    def wrong_type(self, kind: pa.DataType, wanted: str) -> ValueError:
+        return ValueError(
             f"{self.name} needs {wanted}, and the column {self.on!r} is {kind}. "
             "Cast it, or name other columns with on=."
         )

@@ -32,7 +32,7 @@ class GroupingMethods(DatasetBase):
         Null is a key like any other, and so is NaN. `num_partitions` is how many tasks finish the
         work, which by default suits its size.
         """
-        keys = () if key is None else column_names(key, "key")
+        keys = () if key in (None, []) else column_names(key, "key")
         return GroupedData(self, keys, optional_number(num_partitions, "num_partitions"))
 
     def aggregate(self, *aggs: AggregateFn) -> dict[str, Any] | None:

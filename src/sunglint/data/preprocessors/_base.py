@@ -28,8 +28,6 @@ class ColumnPreprocessor(Preprocessor):
         super().__init__()
         self.columns = list(column_names(columns, "columns"))
         self.output_columns = list(column_names(output_columns or self.columns, "output_columns"))
-        if not self.columns:
-            raise ValueError(f"{type(self).__name__} needs at least one column.")
         if len(self.output_columns) != len(self.columns):
             raise ValueError(
                 f"output_columns must have a name for each of {self.columns}, "
@@ -67,7 +65,7 @@ class ColumnPreprocessor(Preprocessor):
 
     def _require_numbers(self, name: str, kind: pa.DataType) -> None:
         if not is_number(kind):
-            raise TypeError(
+            raise ValueError(
                 f"{type(self).__name__} needs numbers, and the column {name!r} is {kind}. "
                 "Encode or cast it first."
             )

@@ -74,6 +74,16 @@ def most_frequent(tally: Mapping[str, list[Any]] | None, limit: int | None) -> l
     return [value for _, value in heapq.nsmallest(limit, ranked)]
 
 
+def _as_array(categories: Sequence[Any]) -> pa.Array:
+    """Left to itself, Arrow cuts pandas' times to microseconds."""
+    array = pa.array(categories)
+    if pa.types.is_timestamp(array.type) and any(getattr(c, "nanosecond", 0) for c in categories):
+        return pa.array(categories, pa.timestamp("ns", array.type.tz))
+    if pa.types.is_duration(array.type) and any(getattr(c, "nanoseconds", 0) for c in categories):
+        return pa.array(categories, pa.duration("ns"))
+    return array
+
+
 def _positions(name: str, values: pa.Array, categories: Sequence[Any]) -> pa.Array:
     if not categories or values.null_count == len(values):
         return pa.nulls(len(values), pa.int32())
@@ -81,12 +91,12 @@ def _positions(name: str, values: pa.Array, categories: Sequence[Any]) -> pa.Arr
         # Arrow cannot look up lists.
         numbers = {category: number for number, category in enumerate(categories)}
         return pa.array([numbers.get(hashable(v)) for v in values.to_pylist()], pa.int32())
-    known = pa.array(categories)
+    known = _as_array(categories)
     try:
         schemas = [pa.schema({name: each.type}) for each in (values, known)]
         kind = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
     except (TypeError, ValueError):
-        raise TypeError(
+        raise ValueError(
             f"The column {name!r} is {values.type}, but its categories are {known.type}, "
             f"such as {categories[0]!r}. Cast it."
         ) from None
@@ -136,7 +146,7 @@ class LabelEncoder(_Encoder):
         labels = self._categories(self.label_column)
         numbers = canonical(table[self.output_column])
         places = _positions(self.output_column, numbers, range(len(labels)))
-        return with_columns(table, {self.label_column: pa.array(labels).take(places)})
+        return with_columns(table, {self.label_column: _as_array(labels).take(places)})
 
 
 class _HotEncoder(_Encoder):
@@ -216,4 +226,4 @@ class Categorizer(ColumnPreprocessor):
         dtype = self.stats_[name]
         categories = dtype.categories.tolist()
         places = _positions(name, values, categories)
-        return pa.DictionaryArray.from_arrays(places, pa.array(categories), ordered=dtype.ordered)
+        return pa.DictionaryArray.from_arrays(places, _as_array(categories), ordered=dtype.ordered)

@@ -70,7 +70,7 @@ class SimpleImputer(ColumnPreprocessor):
         try:
             return pc.if_else(absent, pa.scalar(fill, values.type), values)
         except (ValueError, TypeError, OverflowError):
-            raise TypeError(
+            raise ValueError(
                 f"SimpleImputer cannot put {fill!r} in the column {name!r}, which is {values.type}."
             ) from None
 
