@@ -3,12 +3,14 @@
 import bz2
 import datetime
 import gzip
+import io
 
+import pyarrow as pa
 import pyarrow.fs
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions
+from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, write_csv
 
 from sunglint.data._blocks.block import concat
 from sunglint.data._sources import streams
@@ -55,6 +57,8 @@ SAVED = {
     "rows of spaces in cells": CLEAN.replace("3\n", "3\n , ,  \n"),
     "title": f"Sales report\n{CLEAN}",
     "title with a comma": f"Sales, by customer\n\n{CLEAN}",
+    "quoted title": f'"Sales, by customer"\n\n{CLEAN}\n',
+    "quoted text": '"name","price","qty"\n"Zoë",12.5,3\n\n"Bob",0.25,1200\n',
     "padded title": f"Sales report,,\n,,\n{CLEAN}",
     "title and semicolons": f"Umsatz, nach Kunde\n{GERMAN}",
     "delimiter ends each line": CLEAN.replace("\n", ",\n"),
@@ -220,3 +224,22 @@ def test_a_title_that_could_be_the_header_is_not_skipped_in_silence(read, caplog
 def test_an_integer_beyond_64_bits_is_not_rounded_however_late_it_comes(read, last, value):
     table = read("k,v\n" + "a,1\n" * 600 + f"b,\nc,{last}\n")
     assert table["v"][-1].as_py() == value
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"code": ["007", "12", None, "1"], "x": [float("nan"), None, None, 0.5]},
+        {"a": ["NA", "", None], "b": ["x", None, "y"]},
+        {"n": [1, None, 3]},
+        {"s": ["a", None, ""]},
+    ],
+)
+def test_quotes_tell_text_from_numbers_and_nulls_in_what_arrow_wrote(read, columns):
+    written = io.BytesIO()
+    write_csv(pa.table(columns), written)
+    assert repr(read(written.getvalue()).to_pydict()) == repr(columns)
+
+
+def test_quotes_around_every_cell_say_nothing_of_types(read):
+    assert read('"a","b"\n"1",""\n"2","0.5"\n,\n').to_pydict() == {"a": [1, 2], "b": [None, 0.5]}

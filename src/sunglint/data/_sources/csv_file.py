@@ -149,7 +149,7 @@ class CsvFile:
         skipped = self._read.skip_rows
         if declared := dialect.declared_delimiter(text):
             skipped = self._read.skip_rows = max(skipped, 1)
-        text = "".join(io.StringIO(text, newline="").readlines()[skipped:])
+        text = _without_lines(text, skipped)
         if self._given.parse_options is None:
             self._parse.delimiter = declared or dialect.detect_delimiter(text, complete)
         rows = dialect.split_rows(text, self._parse.delimiter, complete)
@@ -163,16 +163,19 @@ class CsvFile:
         if not (self._read.column_names or self._read.autogenerate_column_names):
             if any(row.cells == rows[0].cells for row in rows[1:]) and len(rows[0].cells) > 1:
                 self._refuse_repeated_header(rows)
+            if rows and self._given.convert_options is None and self._given.parse_options is None:
+                self._heed_quotes(_without_lines(text, rows[0].line), complete)
             rows = rows[1:]
         self._sample = rows
-        if self._given.convert_options is None and self._given.parse_options is None:
-            self._quoted = dialect.quoted_columns(text, self._parse.delimiter, complete)
+        return True
+
+    def _heed_quotes(self, text: str, complete: bool) -> None:
+        self._quoted = dialect.quoted_columns(text, self._parse.delimiter, complete)
         if self._quoted is not None:
             self._convert.null_values = ["", "NA"]
             self._convert.strings_can_be_null = True
             self._convert.quoted_strings_can_be_null = False
             self._parse.ignore_empty_lines = len(self._quoted) > 1
-        return True
 
     def _tell_of_doubtful_title(self, titles: Sequence[dialect.Row], header: dialect.Row) -> None:
         """A title of full width, right above the table, may be a header with unnamed columns."""
@@ -396,6 +399,10 @@ class CsvFile:
             f"is not valid {self._read.encoding} text ({detail}). Name its encoding; for Excel's "
             "CSV on Western Windows, pass encoding='cp1252'."
         )
+
+
+def _without_lines(text: str, count: int) -> str:
+    return "".join(io.StringIO(text, newline="").readlines()[count:]) if count else text
 
 
 def _doubtful_comma(name: str, value: str) -> UnreadableError:

@@ -19,7 +19,7 @@ _TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 
-class PartitionStyle(enum.StrEnum):
+class PartitionStyle(str, enum.Enum):
     """How folders name their values: `year=2024/month=5`, or `2024/5`."""
 
     HIVE = "hive"

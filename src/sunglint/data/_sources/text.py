@@ -37,7 +37,9 @@ class TextFormat(FileFormat):
                     yield from self._lines(streams.as_utf8(chunks, "utf8", not span.start))
                     return
             if span.start:
-                return  # The first span stands for all of a file that cannot be divided.
+                # The first span stands for all of a file that cannot be divided.
+                yield from self._lines([])
+                return
         options = streams.text_options(filesystem, fragment.path, self.stream_options)
         chunks = streams.read_chunks(filesystem, fragment.path, options)
         yield from self._lines(streams.as_utf8(chunks, self.encoding))
