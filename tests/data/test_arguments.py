@@ -14,10 +14,6 @@ class Model:
         return batch
 
 
-async def asynchronous(batch):
-    return batch
-
-
 def mapping(fn=dict, **arguments):
     return lambda: data.range(1).map_batches(fn, **arguments)
 
@@ -27,7 +23,6 @@ def mapping(fn=dict, **arguments):
     [
         (lambda: data.range(-1), "n must be at least 0"),
         (lambda: data.read_csv([]), "empty list"),
-        (lambda: data.read_csv(__file__, shuffle="files"), r"not support read_csv\(shuffle="),
         (lambda: data.read_csv(__file__, sep=";"), r"read_csv\(sep="),
         (lambda: data.read_parquet(__file__, columns="a"), "columns must be a list"),
         (mapping(len, batch_size=0), "batch_size must be at least 1"),
@@ -37,17 +32,23 @@ def mapping(fn=dict, **arguments):
         (mapping(len, fn_constructor_args=[1]), "need fn to be a class"),
         (mapping(len, num_gpus=1), "give a batch_size"),
         (mapping(len, num_cpu=1), "Did you mean 'num_cpus'"),
-        (mapping(len, retry_exceptions=True), r"not support map_batches\(retry_exceptions="),
+        (mapping(len, num_returns=2), r"not support map_batches\(num_returns="),
         (mapping(Model, compute=data.TaskPoolStrategy()), "A class runs on actors"),
         (mapping(Model, concurrency=(3, 2)), "max_size must be at least 3"),
         (mapping(dict), "class with a __call__ method"),
-        (mapping(asynchronous), "async fn"),
+        (mapping(len, fn_args="text"), "fn_args must be a list"),
+        (mapping(len, on_error="skip"), r'on_error must be "raise" or a .*BadRows'),
+        (lambda: data.range(9).random_sample(1.5), "fraction must be between 0 and 1"),
+        (lambda: data.range(9).split(2, locality_hints=[1]), "locality_hints has 1 items"),
+        (lambda: data.range(9).split_at_indices([3, 1]), "in order"),
+        (lambda: data.range(9).split_proportionately([0.5, 0.5]), "less than 1"),
+        (lambda: data.range(9).streaming_train_test_split(0.1, split_type="hash"), "hash_column"),
+        (lambda: data.range_tensor(9, shape=3), r"such as \(3,\)"),
         (lambda: data.range(9).train_test_split(1.0), "between 0 and 1"),
         (lambda: data.range(9).train_test_split(0.5, shuffle=True, stratify="id"), "not both"),
         (lambda: data.range(9).streaming_split(0), "n must be at least 1"),
         (lambda: data.range(9).iter_batches(batch_size=-1), "batch_size must be at least 1"),
         (lambda: data.range(9).write_parquet("out", mode="upsert"), "mode must be one of"),
-        (lambda: data.range(9).write_parquet("out", partition_cols=["id"]), "partition_cols"),
         (lambda: data.range(9).write_parquet("out", compression="zip"), "compression='zip'"),
     ],
 )
@@ -69,8 +70,8 @@ def test_building_a_dataset_starts_nothing():
 
 
 def test_a_setting_that_would_be_ignored_is_refused():
-    with pytest.raises(AttributeError, match="no setting 'max_errored_blocks'"):
-        data.DataContext.get_current().max_errored_blocks = 5
+    with pytest.raises(AttributeError, match="no setting 'use_polars'"):
+        data.DataContext.get_current().use_polars = True
 
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):

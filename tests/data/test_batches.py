@@ -2,7 +2,9 @@
 
 import datetime
 import decimal
+import fractions
 import pickle
+import threading
 
 import numpy as np
 import pandas as pd
@@ -15,8 +17,11 @@ from sunglint.data import DataContext
 from sunglint.data._blocks import batching
 from sunglint.data._blocks.batches import to_batch, to_block, to_rows
 from sunglint.data._blocks.block import compact, concat, resize
+from sunglint.data._blocks.prefetching import prepared
 from sunglint.data._transforms.map_batches import MapBatches
+from sunglint.data._transforms.map_rows import MapRows
 from sunglint.data._transforms.user_function import UserFunction
+from sunglint.data.block import BlockAccessor
 
 quick = settings(max_examples=50, deadline=None, derandomize=True)
 block_sizes = st.lists(st.integers(0, 12), max_size=8)
@@ -37,6 +42,12 @@ COLUMNS = {
     "lists with nulls": pa.array([[1, None], [], [5]]),
     "structs": pa.array([{"a": 1, "b": [1]}, None, {"a": None, "b": []}]),
     "tensors": to_block({"x": np.arange(12, dtype=np.uint8).reshape(3, 2, 2)})["x"],
+    "small integers and a null": pa.array([1, None, 3], pa.int8()),
+    "floats with a null": pa.array([0.5, None, 2.5]),
+    "nanoseconds": pa.array([1, None, 3], pa.timestamp("ns")),
+    "maps": pa.array([[("a", 1)], None, []], pa.map_(pa.string(), pa.int32())),
+    "ragged tensors": to_block({"x": [np.ones((1, 2)), None, np.ones((2, 1, 3))]})["x"],
+    "objects": to_block({"x": [fractions.Fraction(1, 3), None, "text"]})["x"],
     "bool tensors": to_block({"x": np.eye(3, dtype=bool)})["x"],
 }
 
@@ -53,6 +64,53 @@ def test_an_identity_map_keeps_values_and_types(kind, batch_format):
     step = MapBatches(UserFunction.parse(lambda batch: batch), batch_format=batch_format)
     (result,) = step.apply([block], DataContext())
     assert result.equals(block)
+
+
+@pytest.mark.parametrize("kind", COLUMNS)
+def test_an_identity_row_map_keeps_values_and_types(kind):
+    block = pa.table({"x": COLUMNS[kind]})
+    (result,) = MapRows(UserFunction.parse(lambda row: row)).apply([block], DataContext())
+    assert result.equals(block)
+
+
+@pytest.mark.parametrize("arrow_dtypes", [True, False])
+@pytest.mark.parametrize("batch_format", ["numpy", "pandas"])
+@pytest.mark.parametrize("column", [[2**63 + 1, None, 3], [[2**60 + 1, None], [2**60 + 3]]])
+def test_large_integers_beside_a_null_are_never_rounded(column, batch_format, arrow_dtypes):
+    block = to_block({"x": column})
+    assert to_block(to_batch(block, batch_format, arrow_dtypes))["x"].to_pylist() == column
+
+
+def test_batches_of_small_and_of_large_integers_join_again_after_an_identity_map():
+    block = pa.table({"x": [1, None, 2**60 + 1, None]})
+    step = MapBatches(UserFunction.parse(lambda batch: batch), batch_size=2)
+    assert concat(list(step.apply([block], DataContext()))).equals(block)
+
+
+def test_what_a_function_changes_in_place_is_kept():
+    def by_batch(batch):
+        batch["n"][1] = 0.5
+        batch["nest"][0]["inner"]["new"] = 7
+        return batch
+
+    def by_row(row):
+        row["nest"]["inner"]["new"] = 7
+        return row
+
+    block = pa.table({"n": [1, None], "nest": [{"inner": {"a": 1}}] * 2})
+    (result,) = MapBatches(UserFunction.parse(by_batch)).apply([block], DataContext())
+    assert result["n"].to_pylist() == [1, 0.5]
+    assert [nest["inner"]["new"] for nest in result["nest"].to_pylist()] == [7, None]
+    (result,) = MapRows(UserFunction.parse(by_row)).apply([block], DataContext())
+    assert result["nest"].to_pylist() == [{"inner": {"a": 1, "new": 7}}] * 2
+
+
+@pytest.mark.parametrize(
+    "values", [[1, "x"], [2**70, 1], [{1: 2}], [1j], [(np.int8(1), "label")], [2**60 + 1, 0.5]]
+)
+def test_values_that_arrow_lacks_a_type_for_come_back_as_they_were(values):
+    joined = concat([to_block({"x": values}), pa.table({"x": [True]})])
+    assert [row["x"] for row in to_rows(joined)] == [*values, True]
 
 
 def test_small_integers_with_a_null_reach_numpy_as_floats():
@@ -81,9 +139,7 @@ def test_arrays_of_one_shape_become_a_tensor_column(form):
         ({"a": np.float32(1)}, "'a' cannot be stored: it must be an array or a list"),
         ({"a": "text"}, "'a' cannot be stored: it must be an array or a list"),
         ({"a": [1, 2], "b": [1]}, r"same length, not \{'a': 2, 'b': 1\}"),
-        ({"a": [np.zeros((1, 2)), np.zeros((2, 2))]}, "'a'.*must have one shape"),
-        ({"a": [object()]}, "'a' cannot be stored"),
-        ({"a": [1, "x"]}, "'a' cannot be stored"),
+        ({"a": [threading.Lock()]}, "'a' cannot be stored.*cannot pickle"),
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), "different names"),
     ],
 )
@@ -137,3 +193,32 @@ def test_a_local_shuffle_keeps_every_row_and_follows_its_seed():
 
     assert sorted(order(1)) == list(range(100)) != order(1)
     assert order(1) == order(1) != order(2)
+
+
+def test_prefetching_runs_ahead_and_gives_what_came_before_an_error():
+    second_is_ready = threading.Event()
+
+    def batches():
+        yield from (1, 2)
+        raise OSError("the source broke")
+
+    def prepare(batch):
+        if batch == 2:
+            second_is_ready.set()
+        return -batch
+
+    stream = prepared(batches(), prepare, ahead=1)
+    assert next(stream) == -1
+    assert second_is_ready.wait(30)
+    assert next(stream) == -2
+    with pytest.raises(OSError, match="the source broke"):
+        next(stream)
+
+
+def test_an_accessor_reads_a_block_of_any_form():
+    accessor = BlockAccessor.for_block(pd.DataFrame({"n": [1.0, None, 5.0]}))
+    assert (accessor.num_rows(), accessor.count("n", ignore_nulls=True)) == (3, 2)
+    assert (accessor.sum("n"), accessor.mean("n"), accessor.max("n", False)) == (6, 3, None)
+    assert list(accessor.iter_rows()) == [{"n": 1}, {"n": None}, {"n": 5}]
+    with pytest.raises(ValueError, match="no column 'm'"):
+        accessor.to_numpy("m")

@@ -175,3 +175,79 @@ def test_a_failure_in_pandas_arrow_dtypes_names_the_setting_that_avoids_them():
     dataset = data.range(4).map_batches(lambda frame: frame + "text", batch_format="pandas")
     with pytest.raises(Exception, match="enable_arrow_backed_pandas_conversion = False"):
         dataset.take_all()
+
+
+def test_row_functions_chain_and_images_of_any_size_mix():
+    images = (
+        data.range(6, override_num_blocks=3)
+        .flat_map(lambda row: [row] * (row["id"] % 2))
+        .map(lambda row, depth: row | {"x": np.ones((row["id"], depth))}, fn_args=[3])
+        .add_column("area", lambda frame: frame["x"].map(np.size))
+    )
+    batch = images.take_batch(3)
+    assert [image.shape for image in batch["x"]] == [(1, 3), (3, 3), (5, 3)]
+    assert batch["area"].tolist() == [3, 9, 15]
+
+
+def test_after_a_filter_that_leaves_nothing_a_function_is_presumed_to_keep_its_columns():
+    source = data.range(4, override_num_blocks=2).map(lambda row: row | {"name": "x"})
+    nothing = source.filter(lambda row: False).map_batches(lambda batch: 1 / 0)
+    assert nothing.materialize().schema().names == ["id", "name"]
+    assert list(nothing.select_columns(["name"]).to_pandas().columns) == ["name"]
+    with pytest.raises(ValueError, match="The dataset is empty"):
+        nothing.take_batch()
+
+    few = source.filter(lambda row: row["id"] == 3).map(lambda row: {"new": 1})
+    assert few.select_columns(["new"]).take_all() == [{"new": 1}]
+
+
+def test_a_sample_follows_its_seed_and_not_the_blocks():
+    def sample(blocks, seed):
+        return data.range(1000, override_num_blocks=blocks).random_sample(0.2, seed=seed)
+
+    first = ids(sample(2, seed=0))
+    assert 150 < len(first) < 250
+    assert first == ids(sample(7, seed=0)) != ids(sample(2, seed=1))
+    unseeded = sample(2, seed=None)
+    assert ids(unseeded) != ids(unseeded)
+
+
+def test_shuffled_batches_keep_their_own_rows():
+    shuffled = data.range(45, override_num_blocks=2).materialize().shuffle_batches(30, seed=0)
+    rows = ids(shuffled)
+    assert rows == ids(shuffled) != sorted(rows) == list(range(45))
+    rows = ids(data.from_arrow(pa.table({"id": range(25)})).shuffle_batches(10, seed=0))
+    assert [n // 10 for n in rows] == [n // 10 for n in range(25)]
+
+
+def test_splits_cut_in_order_and_an_empty_part_keeps_the_schema():
+    dataset = data.range(10, override_num_blocks=3).materialize()
+
+    def sizes(parts):
+        rows = [ids(part) for part in parts]
+        assert [n for part in rows for n in part] == list(range(sum(map(len, rows))))
+        assert all(part.schema().names == ["id"] for part in parts)
+        return list(map(len, rows))
+
+    assert sizes(dataset.split(3)) == [4, 3, 3]
+    assert sizes(dataset.split(3, equal=True)) == [3, 3, 3]
+    assert sizes(dataset.split_at_indices([2, 2, 50])) == [2, 0, 8, 0]
+    assert sizes(dataset.split_proportionately([0.2, 0.5])) == [2, 5, 3]
+    assert sizes(dataset.split_proportionately([0.5, 0.01])) == [4, 1, 5]
+    with pytest.raises(ValueError, match="would leave a part of 10 rows empty"):
+        dataset.split_proportionately([0.01])
+
+
+@pytest.mark.parametrize("how", [{}, {"split_type": "hash", "hash_column": "id"}])
+def test_a_streaming_split_puts_each_row_on_one_side(how):
+    train, test = map(ids, data.range(1000).streaming_train_test_split(0.2, **how))
+    assert sorted(train + test) == list(range(1000))
+    assert 150 < len(test) < 250
+
+
+def test_an_iterator_can_be_kept_and_counts_what_it_gave(capsys):
+    iterator = data.range(3).iterator()
+    assert list(iterator.iter_batches(batch_size=2, _collate_fn=lambda b: sum(b["id"]))) == [1, 2]
+    assert "Epochs: 1. Rows: 3." in iterator.stats()
+    iterator.materialize().show(2)
+    assert capsys.readouterr().out == "{'id': 0}\n{'id': 1}\n"

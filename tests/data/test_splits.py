@@ -9,6 +9,7 @@ import pytest
 
 import sunglint
 from sunglint import data
+from sunglint.data import collate_fn
 from sunglint.data._ingest.shards import make_shards
 
 pytestmark = pytest.mark.usefixtures("shared_session")
@@ -127,3 +128,22 @@ def test_torch_batches_are_tensors_that_the_consumer_may_change():
     assert list(totals) == [10]
     with pytest.raises(TypeError, match="'item' holds values such as 'text'"):
         list(data.from_items(["text"]).iter_torch_batches())
+
+
+def test_a_collate_class_chooses_the_form_of_its_batches():
+    torch = pytest.importorskip("torch")
+
+    class FromArrow(collate_fn.ArrowBatchCollateFn):
+        def __call__(self, batch):
+            return torch.tensor(batch["item"].to_pylist())
+
+    class FromPandas(collate_fn.PandasBatchCollateFn):
+        def __call__(self, batch):
+            return torch.tensor(batch.iloc[:, 0].tolist())
+
+    dataset = data.from_items([1, 2, 3])
+    for collate in (FromArrow(), FromPandas()):
+        batches = dataset.iter_torch_batches(batch_size=2, collate_fn=collate)
+        assert [batch.tolist() for batch in batches] == [[1, 2], [3]]
+    (batch,) = dataset.iter_torch_batches(collate_fn=collate_fn.DefaultCollateFn(torch.float16))
+    assert torch.equal(batch["item"], torch.tensor([1, 2, 3], dtype=torch.float16))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import operator
+import functools
+import logging
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -13,6 +14,8 @@ import pyarrow as pa
 from sunglint.data._blocks import columns, python_objects, tensors
 from sunglint.data._blocks.block import Block
 from sunglint.data._blocks.columns import to_numpy as to_numpy
+
+logger = logging.getLogger("sunglint.data")
 
 Format = Literal["numpy", "pandas", "pyarrow"]
 
@@ -90,7 +93,7 @@ def lists_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     """The rows' values by column, with None where a row lacks one."""
     if set(map(type, rows)) == {dict} and len(set(map(len, rows))) == 1:
         with contextlib.suppress(KeyError):
-            return {name: list(map(operator.itemgetter(name), rows)) for name in rows[0]}
+            return {name: [row[name] for row in rows] for name in rows[0]}
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: [row.get(name) for row in rows] for name in names}
 
@@ -138,6 +141,19 @@ def to_block(batch: Any, like: pa.Schema | None = None) -> Block:
 
 def to_column(name: str, values: Any, like: pa.DataType | None = None) -> columns.Column:
     try:
-        return columns.from_user(values, like)
+        column = columns.from_user(values, like)
     except (ValueError, TypeError) as error:
         raise ValueError(f"The column {name!r} cannot be stored: {error}.") from None
+    is_pickled = python_objects.is_object(column.type) and column is not values
+    if is_pickled and not python_objects.is_object(like):
+        _warn_of_pickling(name)
+    return column
+
+
+@functools.cache
+def _warn_of_pickling(name: str) -> None:
+    logger.warning(
+        "The column %r mixes types, or holds one that Arrow lacks, so its values are pickled. That "
+        "is slow, and they cannot be sorted, compared or read back from a file.",
+        name,
+    )

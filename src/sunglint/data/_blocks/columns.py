@@ -100,7 +100,8 @@ def from_user(values: Any, like: pa.DataType | None = None) -> Column:
                 return pa.array(values, from_pandas=True)
         return _from_values(values.tolist(), like, from_pandas=True)
     if isinstance(values, list | tuple | range):
-        return _from_values(values, like)
+        # Arrays in a list are the user's own; in an array they may be how NumPy shows lists.
+        return _from_values(values, None if tensors.is_list(like) else like)
     if not getattr(values, "ndim", 0) or not hasattr(values, "__array__"):
         raise ValueError(f"it must be an array or a list, not a single {type(values).__name__}")
     array = _plain_array(values)
@@ -153,7 +154,8 @@ def _plain_array(values: Any) -> NDArray[Any]:
     if hasattr(values, "detach"):
         # A torch tensor refuses to convert while it has a gradient or lives on a GPU.
         values = values.detach().cpu()
-    return np.asanyarray(values)
+    array: NDArray[Any] = np.asanyarray(values)
+    return array
 
 
 def _from_values(
@@ -161,7 +163,7 @@ def _from_values(
 ) -> Column:
     first = next((value for value in values if value is not None), None)
     if first is None:
-        return pa.nulls(len(values), like or pa.null())
+        return pa.nulls(len(values))  # The only type that joins with whatever other rows hold.
     try:
         if hasattr(first, "__array__") and not isinstance(first, np.generic):
             return _from_arrays(values, like, from_pandas)

@@ -16,7 +16,7 @@ from sunglint.data._transforms.user_function import Failed
 from sunglint.data.context import DataContext
 
 _FIRST_ROWS = 16
-_MOST_ROWS = 4096
+_MOST_ROWS = 2048
 _MOST_BYTES = 4 * 2**20
 
 
@@ -106,7 +106,7 @@ def _is_untouched(made: list[Any], given: list[Any], column: columns.Column) -> 
     kind = column.type
     if tensors.is_tensor(kind) or python_objects.is_object(kind):
         return False
-    if not all(map(operator.is_, made, given)):
+    if column.null_count == len(column) or not all(map(operator.is_, made, given)):
         return False
     try:
         # A list or a dict may have been changed in place.
