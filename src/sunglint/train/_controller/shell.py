@@ -39,6 +39,7 @@ from sunglint.train._scaling.policy import ResizeDecision
 from sunglint.train._scaling.preemption import PreemptionInfo
 from sunglint.train._scaling.scaler import Scaler
 from sunglint.train._storage.run_folder import RunFolder
+from sunglint.train._worker.actor import TrainWorker
 from sunglint.train.callback import ControllerCallback, RayTrainCallback
 
 if TYPE_CHECKING:
@@ -58,7 +59,8 @@ class Controller:
         self._run = run
         self._folder = folder
         self._loop = loop
-        self._preload = run.backend_config._preload + (_INGEST_MODULES if datasets else ())
+        ingest = _INGEST_MODULES if datasets else ()
+        self._preload = (*run.backend_config._preload, TrainWorker.__module__, *ingest)
         self._journal = Journal(folder, run)
         own: list[RayTrainCallback] = [
             self._journal,
