@@ -1,6 +1,5 @@
 """A checkpointed write resumes with no committed row redone, repeated or lost."""
 
-import json
 import os
 import random
 import signal
@@ -85,15 +84,7 @@ def logged(path):
     return numbers
 
 
-def committed(checkpoint, out):
-    """The ids in those commits whose files have all been moved."""
-    records = [name for name in (checkpoint / "commits").names() if name.endswith(".json")]
-    commits = [json.loads((checkpoint / "commits" / name).read()) for name in records]
-    whole = [each for each in commits if all((out / name).exists() for name in each["files"])]
-    return {n for each in whole for low, high, _ in each["ids"] for n in range(low, high + 1)}
-
-
-SEEDS = range(int(os.environ.get("SUNGLINT_KILL_SEEDS", "1")))
+SEEDS = range(int(os.environ.get("SUNGLINT_TEST_SEEDS", "1")))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -108,14 +99,13 @@ def test_a_driver_that_is_killed_again_and_again_writes_each_row_once(
     out.make_folder()
     (out / "old").write(b"")
     moments, skipped = random.Random(seed), 0
-    # The first ones die among the commits, and later ones may die as the job tidies up.
-    lives = [moments.randint(10, 15), *(moments.randint(9, 22) for _ in range(2 if seed else 0))]
-    lives += [moments.randint(0, 25) for _ in range(4 if seed else 1)]
+    # The first dies after a commit or two. The others may die anywhere, also as they tidy up.
+    lives = [moments.randint(9, 13), *(moments.randint(0, 22) for _ in range(6 if seed else 0))]
     command = [sys.executable, "-c", DRIVER, *map(str, paths), tmp_path / "log"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **pipes) as driver:
         for steps in [*lives, 10**6]:
-            done = committed(checkpoint, out)
+            done = set(stored(out))
             print(steps, file=driver.stdin, flush=True)
             status = int(driver.stdout.readline())
             assert done.isdisjoint(logged(tmp_path / "log"))
@@ -248,7 +238,7 @@ def test_a_checkpoint_of_another_job_version_or_output_is_refused(tmp_path):
     ("change", "message"),
     [
         (lambda rows: rows.limit(3), r"has Limit\(3\)"),
-        (lambda rows: rows.sort("id").map(dict), "has Sort"),
+        (lambda rows: rows.sort("id").map(lambda row: row), "has Sort"),
         (lambda rows: rows.random_sample(0.5), "has RandomSample"),
         (lambda rows: rows.map(lambda row: {"x": 1}), r"Map\(<lambda>\) drops it"),
         (lambda rows: rows.map(lambda row: {"id": row["id"] + 99}), "changes its values"),
@@ -260,6 +250,8 @@ def test_a_plan_that_could_not_be_resumed_is_refused(tmp_path, change, message):
     with pytest.raises(InvalidCheckpointingOperators, match=message):
         dataset.write_parquet(tmp_path / "out")
     assert not (tmp_path / "out").exists()
+    checkpointed(data.range(3), tmp_path).write_parquet(tmp_path / "mended")
+    assert stored(Location.parse(tmp_path / "mended")) == [0, 1, 2]
 
 
 @embedded

@@ -385,6 +385,7 @@ def test_an_object_store_is_overwritten_partition_by_partition(s3):
         ("parquet", {"partition_cols": ["tex"]}, "'tex', which the dataset does not have.*'text'"),
         ("parquet", {"partition_cols": ["items"]}, "cannot name a folder"),
         ("parquet", {"partition_cols": ["text"]}, "longer than the 255 bytes"),
+        ("parquet", {"schema": pa.schema({"text": pa.string()})}, "'items' is not in schema"),
         ("parquet", {"compresion": "zstd"}, "compresion"),
         ("parquet", {"min_rows_per_file": 5, "max_rows_per_file": 4}, "at least 5"),
         ("csv", {}, "'items' is list<item: int64>, which CSV cannot hold"),

@@ -115,7 +115,7 @@ class DoneIds:
         keys = ordered.to_numpy(zero_copy_only=False)
         starts = keys.searchsorted(np.array([r.low for r in self.ranges], keys.dtype), "left")
         stops = keys.searchsorted(np.array([r.high for r in self.ranges], keys.dtype), "right")
-        for index in np.flatnonzero(starts < stops):
+        for index in np.flatnonzero(starts < stops).tolist():
             span, file = slice(starts[index], stops[index]), self.ranges[index].file
             if file is None:
                 done[order[span]] = True

@@ -1,11 +1,11 @@
 """A checkpoint's folder, and the order of changes that makes a kill harmless at any moment.
 
-    job.json            which job this is, and whether it is running, finished or being discarded
+    job.json            which job this is, and whether it has finished
     commits/N.json      the files and the id ranges of one commit
     ids/*.parquet       the ids in those ranges
 
-A commit's record is written first, and then its files are moved into the output. So only the last
-record can lack some of its files; if it does, a resumed job takes the others out and drops it.
+A commit's record is written first, and then its files are added to the output, all or none (see
+`Transaction.add`). So only the last record can be without its files, and a resumed job drops it.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
@@ -22,7 +22,7 @@ from sunglint.core.storage.local_files import PARTIAL
 from sunglint.core.storage.location import Location
 from sunglint.core.storage.lock import take_lock
 from sunglint.data._checkpoint.ids import DoneIds, IdLog, IdRange
-from sunglint.data._sinks.transaction import Transaction, delete, find, for_each
+from sunglint.data._sinks.transaction import Transaction, contents, delete, find, for_each
 from sunglint.data.checkpoint import CheckpointConfig, InvalidCheckpointingConfig
 
 if TYPE_CHECKING:
@@ -51,9 +51,8 @@ class _Versioned(msgspec.Struct, frozen=True):
 
 class _State(_Versioned, frozen=True):
     job: Job
-    phase: Literal["running", "finished", "discarding"]
-    old: list[str]
-    """What an overwrite is to delete, once every row has been committed."""
+    finished: bool = False
+    """Every row is committed, and the checkpoint is being deleted."""
 
 
 class _Commit(msgspec.Struct, frozen=True):
@@ -76,7 +75,7 @@ class Checkpoint:
         self.next_task = 0
         self._discards = config.delete_checkpoint_on_success
         self._output = output
-        self._state = _State(_VERSION, job, "running", [])
+        self._state = _State(_VERSION, job)
         self._ranges: list[IdRange] = []
         self._commits = 0
         self.place.make_folder()
@@ -95,7 +94,7 @@ class Checkpoint:
     @property
     def finished(self) -> bool:
         """An earlier run committed every row, and was killed as it tidied up."""
-        return self._state.phase != "running"
+        return self._state.finished
 
     def resume(self) -> bool:
         """Load what earlier runs have committed. Return whether there was one."""
@@ -105,6 +104,9 @@ class Checkpoint:
         if version != _VERSION:
             raise self._unusable(f"has format {version}, and this Sunglint reads format {_VERSION}")
         state = self._load(self.place / _JOB, _State)
+        if not (state.finished or self._count_commits()):
+            self._discard()  # There is nothing to keep, and perhaps a mistake that is now mended.
+            return False
         for name in Job.__struct_fields__:
             then, now = getattr(state.job, name), getattr(self._state.job, name)
             if then != now:
@@ -118,14 +120,14 @@ class Checkpoint:
             self._make_folders()
         return True
 
-    def begin(self, old: list[str]) -> None:
+    def begin(self) -> None:
         # Ray's checkpoints are Parquet files with no job.json; starting afresh would repeat rows.
         if others := [name for name in self.place.names() if not name.startswith(".")]:
             raise InvalidCheckpointingConfig(
                 f"{self.place} holds {min(others)}, and is not a checkpoint of Sunglint's. "
                 "Choose an empty folder as checkpoint_path."
             )
-        self._note(phase="running", old=old)
+        self._note(finished=False)
         self._make_folders()
 
     def commit(self, reports: Sequence[Report], transaction: Transaction | None) -> None:
@@ -141,21 +143,25 @@ class Checkpoint:
         self._lock.confirm()
         self._record(self._commits).write(msgspec.json.encode(commit))
         if transaction:
-            transaction.commit(files)
+            transaction.add(files)
         self._commits += 1
         self.next_task = commit.next_task
 
+    def delete_other_output(self) -> None:
+        """What makes the job an overwrite."""
+        assert self._output is not None
+        others = set(contents(self._output))
+        for_each(
+            self.place, lambda n: others.difference_update(self._files(n)), range(self._commits)
+        )
+        self._lock.confirm()
+        delete(self._output, sorted(others))
+
     def finish(self) -> None:
-        if not self.finished:
+        if self._discards or self.finished:
             self._lock.confirm()
-            self._note(phase="discarding" if self._discards else "finished")
-        if self._output:
-            delete(self._output, self._state.old)
-        if self._state.phase == "finished":
-            self._note(phase="running", old=[])  # For a later run, over input that has grown.
-        else:
-            for name in (_COMMITS, _IDS, _JOB):
-                (self.place / name).remove()
+            self._note(finished=True)
+            self._discard()
 
     def close(self) -> None:
         self._lock.release()
@@ -168,10 +174,20 @@ class Checkpoint:
                 with contextlib.suppress(OSError):
                     os.rmdir(self.place.path)
 
+    def _discard(self) -> None:
+        for name in (_COMMITS, _IDS, _JOB):
+            (self.place / name).remove()
+
+    def _count_commits(self) -> int:
+        return sum(name.endswith(".json") for name in (self.place / _COMMITS).names())
+
+    def _files(self, number: int) -> list[str]:
+        return self._load(self._record(number), _Commit).files
+
     def _load_commits(self) -> None:
-        count = sum(name.endswith(".json") for name in (self.place / _COMMITS).names())
+        count = self._count_commits()
         if count and self._output:
-            files = self._load(self._record(count - 1), _Commit).files
+            files = self._files(count - 1)
             if not all(find(self._output, files)):
                 delete(self._output, files)
                 count -= 1
@@ -202,8 +218,8 @@ class Checkpoint:
         for name in (_COMMITS, _IDS):
             (self.place / name).make_folder()
 
-    def _note(self, **changes: object) -> None:
-        self._state = msgspec.structs.replace(self._state, **changes)
+    def _note(self, finished: bool) -> None:
+        self._state = msgspec.structs.replace(self._state, finished=finished)
         (self.place / _JOB).write(msgspec.json.encode(self._state))
 
     def _unusable(self, fault: str) -> Exception:

@@ -15,8 +15,9 @@ from sunglint.data._sources.partitioning import NULL_PARTITION
 
 def partitions(block: Block, keys: Sequence[str]) -> Iterator[tuple[str, Block]]:
     """Each folder, with a slash at its end, and its rows in their order without the `keys`."""
-    if not keys or not block.num_rows:
+    if not keys:
         yield "", block
+    if not (keys and block.num_rows):
         return
     texts = {str(index): _as_text(block, key) for index, key in enumerate(keys)}
     if len(keys) == block.num_columns:

@@ -59,10 +59,11 @@ class WriteJob:
         resumable = config and Resumable.of(plan, config)
         if self._folder is not None:
             self._check_folder(self._folder)
-            repair(self._folder)
         if config and resumable:
             self._run_checkpointed(resumable, config)
-        elif self._mode_allows():
+            return
+        self._repair()
+        if self._mode_allows():
             with self._hooks(plan), self._transaction() as transaction:
                 reports = list(self._reports(plan, self._step(transaction)))
                 if transaction:
@@ -76,7 +77,7 @@ class WriteJob:
         if isinstance(self.sink, ParquetDatasink):
             staging = transaction.staging.path
             files = self.sink.with_one_schema(files, staging, self.request, self.submitter)
-        old = self._files_to_replace()
+        old = contents(self._folder) if self._mode is SaveMode.OVERWRITE else []
         transaction.check(files, replaceable=old)
         transaction.commit(files, old)
 
@@ -88,10 +89,11 @@ class WriteJob:
             output = self.sink.sql
         job = Job(resumable.source_name, config.id_column, self.sink.get_name(), output)
         with contextlib.closing(Checkpoint(config, job, self._folder)) as checkpoint:
+            self._repair()  # Only now is it certain that no earlier run is alive.
             if not checkpoint.resume():
                 if not self._mode_allows():
                     return
-                checkpoint.begin(old=self._files_to_replace())
+                checkpoint.begin()
             if not checkpoint.finished:
                 self._require_shared(checkpoint.place, "checkpoint_path")
                 plan = resumable.without(checkpoint.done)
@@ -114,6 +116,8 @@ class WriteJob:
                 checkpoint.commit(group, transaction)
         if not checkpoint.next_task and schema_only:
             checkpoint.commit(schema_only[:1], transaction)
+        if self._mode is SaveMode.OVERWRITE:
+            checkpoint.delete_other_output()
 
     def _step(self, transaction: Transaction | None) -> Write:
         return Write(self.sink, self._id, transaction.staging.path if transaction else None)
@@ -185,5 +189,6 @@ class WriteJob:
         logger.warning("%s Nothing is written.", problem)
         return False
 
-    def _files_to_replace(self) -> list[str]:
-        return contents(self._folder) if self._folder and self._mode is SaveMode.OVERWRITE else []
+    def _repair(self) -> None:
+        if self._folder is not None:
+            repair(self._folder)

@@ -1,6 +1,6 @@
 """Writes JSON Lines, a column at a time, with every number exact.
 
-NaN and the infinities are written bare, as Python's json and Arrow write and read them. pandas
+NaN and the infinities are written bare, as Python's json writes and reads them. pandas
 rounds floats to ten places and writes NaN as null, so it is used only when given options.
 """
 

@@ -51,6 +51,8 @@ class ParquetDatasink(TableSink):
         if (given := settings.pop("schema", None)) is not None:
             kept = [field for field in given if field.name not in self._layout.partition_cols]
             schema = pa.schema(kept, given.metadata)
+            for name in (name for name in first.column_names if name not in schema.names):
+                raise ValueError(f"The column {name!r} is not in schema=. Add it, or drop it.")
         nested = any(pa.types.is_nested(getattr(t, "storage_type", t)) for t in schema.types)
         if not nested and "column_encoding" not in settings:
             settings.setdefault("use_dictionary", _repetitive_columns(conform(first, schema)))

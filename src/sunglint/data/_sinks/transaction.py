@@ -6,6 +6,8 @@ A write has a hidden folder, which it locks, and in it a journal that is replace
     staging    the old files                      deletes what was staged
     moving     the old files, and some new ones   takes the new ones out again
     deleting   all new files, and some old ones   deletes the other old ones
+    adding     what a checkpoint has recorded,    moves the other files in
+               less some of its last files
 
 Each of those repairs may itself be cut short and begun again.
 """
@@ -51,7 +53,7 @@ class _Move(msgspec.Struct, frozen=True, array_like=True):
 
 
 class _Journal(msgspec.Struct, frozen=True):
-    phase: Literal["staging", "moving", "deleting"] = "staging"
+    phase: Literal["staging", "moving", "deleting", "adding"] = "staging"
     moves: list[_Move] = []
     old: list[str] = []
     version: int = _VERSION
@@ -100,25 +102,37 @@ class Transaction:
         assert self._lock is not None
         self._lock.confirm()
         self._note(_Journal("moving", moves))
-        for parent in {(self._folder / file.name).parent.path for file in files}:
-            Location(parent, self._folder.remote).make_folder()
         for_each(self._folder, self._move_in, moves)
         self._lock.confirm()
         self._note(_Journal("deleting", old=[name for name in old if name not in replaced]))
+
+    def add(self, files: Sequence[StagedFile]) -> None:
+        """Move checked `files` into place for good: once one is there, the others will follow."""
+        moves = [_Move(file.staged, file.name, replaces=False) for file in files]
+        self._note(_Journal("adding", moves))
+        for_each(self._folder, self._move_in, moves)
 
     def close(self) -> None:
         """Finish a commit that got far enough, or else undo it; and remove the hidden folder."""
         try:
             if self._lock is not None and (journal := self._journal()):
-                for_each(self._folder, self._move_out, journal.moves)
-                _prune(self._folder, [move.name for move in journal.moves])
-                delete(self._folder, journal.old)
+                self._settle(journal)
                 self.staging.remove()
                 (self._home / _JOURNAL).remove()
         finally:
             if self._lock is not None:
                 self._lock.release()
         self._home.remove()
+
+    def _settle(self, journal: _Journal) -> None:
+        if journal.phase == "moving":
+            for_each(self._folder, self._move_out, journal.moves)
+            _prune(self._folder, [move.name for move in journal.moves])
+        elif journal.phase == "deleting":
+            delete(self._folder, journal.old)
+        elif journal.phase == "adding":
+            staged = set(self.staging.names())
+            for_each(self._folder, self._move_in, [m for m in journal.moves if m.staged in staged])
 
     def _adopt(self) -> None:
         """Close this transaction of another process, if that is dead."""
@@ -129,8 +143,8 @@ class Transaction:
             self._lock = take_lock(self._home)
         except (RuntimeError, FileNotFoundError):
             return  # Its writer is alive, or has just finished.
-        if journal.moves or journal.old:
-            action = "Undoing" if journal.moves else "Finishing"
+        if journal.phase in ("moving", "deleting"):
+            action = "Undoing" if journal.phase == "moving" else "Finishing"
             logger.warning("%s a write to %s that died as it committed.", action, self._folder)
         self.close()
 
@@ -138,6 +152,8 @@ class Transaction:
         target = self._folder / move.name
         if move.replaces:
             _rename(target, self._aside(move))
+        elif "/" in move.name:
+            target.parent.make_folder()
         _rename(self.staging / move.staged, target)
 
     def _move_out(self, move: _Move) -> None:
