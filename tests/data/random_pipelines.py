@@ -1,5 +1,6 @@
 """Builds a random pipeline twice over: as calls on a dataset, and as tables in DuckDB."""
 
+import functools
 import itertools
 import math
 import operator
@@ -78,11 +79,16 @@ def combined(function, template, *terms):
     return Term(expr, f"({sql})", sum((term.zero_divisors for term in terms), ()))
 
 
+@functools.cache
+def database():
+    return duckdb.connect(config={"threads": 1})
+
+
 class Generator:
     def __init__(self, seed, folder):
         self.random = random.Random(seed)
         self.folder = folder
-        self.db = duckdb.connect(config={"threads": 1})
+        self.db = database().cursor()
         self.numbers = itertools.count()
 
     def pipeline(self):
@@ -106,7 +112,8 @@ class Generator:
         sizes = self.random.choices([0, 1, 3, 8, 15], k=self.random.randint(1, 4))
         blocks = [self.block(columns, rows) for rows in sizes]
         whole, table = pa.concat_tables(blocks), f"t{next(self.numbers)}"
-        self.db.from_arrow(whole.append_column("_n", pa.arange(0, len(whole)))).create(table)
+        self.db.register("given", whole.append_column("_n", pa.array(range(len(whole)), "int64")))
+        self.db.execute(f"CREATE TEMP TABLE {table} AS FROM given")
         if self.random.random() < 0.4:
             return Pipeline(lambda: data.from_arrow(blocks), table, columns, (f"memory {sizes}",))
         (folder := self.folder / table).mkdir(parents=True)
@@ -125,7 +132,7 @@ class Generator:
 
     def then(self, before, story, call, query, **changes):
         table = f"t{next(self.numbers)}"
-        self.db.execute(f"CREATE TABLE {table} AS {query.replace('@', before.table)}")
+        self.db.execute(f"CREATE TEMP TABLE {table} AS {query.replace('@', before.table)}")
         build = lambda: call(before.build())  # noqa: E731
         return replace(before, build=build, table=table, story=(*before.story, story), **changes)
 

@@ -190,17 +190,9 @@ def test_download_cuts_its_output_into_blocks_and_takes_a_filesystem(shared_sess
 
 
 @embedded_only
-def test_download_fetches_over_http_and_asks_a_busy_server_again(shared_session, tmp_path):
-    refusals = [503]
-
-    class Busy(http.server.SimpleHTTPRequestHandler):
-        def do_GET(self):
-            if refusals and self.path.startswith("/a.txt"):
-                return self.send_error(refusals.pop())
-            return super().do_GET()
-
+def test_download_fetches_over_http(shared_session, tmp_path):
     (tmp_path / "a.txt").write_bytes(b"hello")
-    handler = functools.partial(Busy, directory=tmp_path)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         root = f"http://127.0.0.1:{server.server_port}"
@@ -209,3 +201,13 @@ def test_download_fetches_over_http_and_asks_a_busy_server_again(shared_session,
         finally:
             server.shutdown()
     assert found == [b"hello", None]
+
+
+@embedded_only
+def test_download_reads_from_an_object_store(shared_session, s3):
+    root = s3.new_path()
+    for name in "ab":
+        with s3.filesystem.open_output_stream(f"{root}/{name}") as file:
+            file.write(name.encode())
+    uris = [s3.uri(f"{root}/{name}") for name in ("a", "gone", "b")]
+    assert column(downloaded(uris), "bytes") == [b"a", None, b"b"]

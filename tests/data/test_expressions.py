@@ -181,6 +181,10 @@ def test_an_empty_numpy_array_is_not_held_to_its_type():
     assert values(x.str.upper() == "A", np.array([])) == []
 
 
+def test_constants_cannot_fail_where_there_is_no_row():
+    assert values(lit(3) % 0, []) == []
+
+
 def test_a_filter_needs_a_condition():
     with pytest.raises(TypeError, match=r"true or false for each row, and col\('x'\) gives int64"):
         holds(x, pa.table({"x": [1]}))
@@ -233,6 +237,11 @@ def test_a_udf_is_given_arrow_columns_and_python_constants(wrap):
 
     assert repr(scale(x, 10, plus=y)) == "scale(col('x'), 10, plus=col('y'))"
     assert values(scale(x, 10, plus=y) + 1, [1, 2], [3, 4]) == [14, 25]
+
+
+def test_a_udfs_constants_may_be_any_object():
+    apply = udf(DataType.int64())(lambda fn, column, table: fn(table[np.asarray(column)]))
+    assert values(apply(np.negative, x, table=np.array([5, 6])), [1, 0]) == [-6, -5]
 
 
 def test_a_udf_is_not_called_without_rows_and_its_type_is_the_declared_one():

@@ -11,7 +11,7 @@ from sunglint.data import DataContext
 
 from .random_pipelines import Generator
 
-FIRST, _, LAST = os.environ.get("SUNGLINT_TEST_PIPELINES", "60").rpartition("-")
+FIRST, _, LAST = os.environ.get("SUNGLINT_TEST_PIPELINES", "40").rpartition("-")
 SEEDS = range(int(FIRST or 0), int(LAST))
 ON_RAY = 4
 

@@ -45,6 +45,8 @@ def evaluate(expression: Expr, block: Block) -> pa.Array | pa.ChunkedArray:
 
 
 def _applied(call: Call, operands: Sequence[Values], rows: int) -> Values:
+    if not rows and all(isinstance(each, pa.Scalar) for each in operands):
+        operands = [pa.repeat(operands[0], 0), *operands[1:]]  # With no row, no value can fail.
     try:
         return call.function.kernel(*operands)
     except (pa.ArrowNotImplementedError, TypeError) as error:

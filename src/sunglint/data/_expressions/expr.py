@@ -203,8 +203,9 @@ class Literal(Expr):
     scalar: pa.Scalar
 
     def _text(self, operands: Sequence[str]) -> str:
-        value = self.scalar.as_py()
-        return reprlib.repr(value) if isinstance(value, list | bytes) else repr(value)
+        if isinstance(self.scalar, pa.ListScalar) and self.scalar.is_valid:
+            return reprlib.repr(self.scalar.values[: reprlib.aRepr.maxlist + 1].to_pylist())
+        return repr(self.scalar.as_py())
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -296,8 +297,7 @@ def _choices(values: Any) -> Expr:
         return values
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         return as_expr([values])
-    is_arrow = isinstance(values, pa.Array | pa.ChunkedArray)
-    return as_expr(values.to_pylist() if is_arrow else list(values))
+    return as_expr([each.as_py() if isinstance(each, pa.Scalar) else each for each in values])
 
 
 def column_name(name: Any) -> str:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,16 @@ from sunglint.data._expressions.kernels import Values
 from sunglint.data.datatype import DataType
 
 
+class _Operand:
+    """Marks the arguments that are expressions."""
+
+
 @dataclass(frozen=True, eq=False)
 class Udf(Function):
     can_fail: bool = True
     returns: DataType = DataType(object)  # noqa: RUF009  (it is immutable)
-    keywords: tuple[str, ...] = ()
-    """The names of its last operands."""
+    arguments: Mapping[int | str, Any] = field(default_factory=dict)
+    """By position or keyword. Constants are kept as they were given, so they may be any object."""
 
     @classmethod
     def call(
@@ -32,10 +37,13 @@ class Udf(Function):
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> Expr:
-        return cls(name, fn, returns=returns, keywords=tuple(kwargs))(*args, *kwargs.values())
+        given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
+        operands = {key: each for key, each in given.items() if isinstance(each, Expr)}
+        arguments = given | dict.fromkeys(operands, _Operand)
+        return cls(name, fn, returns=returns, arguments=arguments)(*operands.values())
 
     def text(self, operands: Sequence[str]) -> str:
-        positional, named = self._divided(operands)
+        positional, named = self._filled(operands, reprlib.repr)
         return f"{self.name}({', '.join([*positional, *(f'{k}={v}' for k, v in named.items())])})"
 
     def apply(self, operands: Sequence[Values], rows: int) -> Values:
@@ -43,7 +51,7 @@ class Udf(Function):
         if not rows:
             return pa.array([], self._declared() or pa.null())
         given = [each.as_py() if isinstance(each, pa.Scalar) else each for each in operands]
-        positional, named = self._divided(given)
+        positional, named = self._filled(given, lambda constant: constant)
         column = self._as_column(self.kernel(*positional, **named))
         if len(column) != rows:
             raise ValueError(
@@ -52,9 +60,16 @@ class Udf(Function):
             )
         return column
 
-    def _divided(self, operands: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-        first = len(operands) - len(self.keywords)
-        return operands[:first], dict(zip(self.keywords, operands[first:], strict=True))
+    def _filled(
+        self, operands: Sequence[Any], constant: Callable[[Any], Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        remaining = iter(operands)
+        filled = {
+            key: next(remaining) if each is _Operand else constant(each)
+            for key, each in self.arguments.items()
+        }
+        named = {key: each for key, each in filled.items() if isinstance(key, str)}
+        return [each for key, each in filled.items() if key not in named], named
 
     def _declared(self) -> pa.DataType | None:
         try:

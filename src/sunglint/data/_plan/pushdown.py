@@ -126,7 +126,7 @@ class _Knowledge:
 
     def _holds_none_of(self, column: Column, choices: pa.Array) -> Mask:
         # is_in finds nulls and NaNs, which have no bounds, and converts to the column's type.
-        if not len(choices) or any(choices.is_null(nan_is_null=True).to_pylist()):
+        if not len(choices) or choices.is_null(nan_is_null=True).true_count:
             return self.nothing
         choices = choices.cast(self._type(column.column)).sort()
         if len(choices) > _MOST_CHOICES:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import re
-import time
 import urllib.parse
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -16,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.fs as pafs
 
+from sunglint.core.uris import path_in, scrub
 from sunglint.data._blocks.block import Block
 from sunglint.data._expressions.evaluation import require_columns
 from sunglint.data._expressions.kernels import plain
@@ -30,10 +29,7 @@ logger = logging.getLogger("sunglint.data")
 
 _AT_ONCE = 16
 _LARGEST_BINARY = 2**31 - 1
-_OBJECT_STORES = ("s3", "gs", "gcs")
-_SILENCE_S = 60
-_PAUSES_S = (0.2, 1, 4)
-_TRY_LATER = (429, 500, 502, 503, 504)
+_OBJECT_STORES = ("s3://", "gs://", "gcs://")
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,27 +85,6 @@ def _runs(files: Iterable[bytes | None], most_bytes: int) -> Iterator[list[bytes
     yield run
 
 
-def _without_secrets(uri: str) -> str:
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", uri)
-
-
-def _get(url: str) -> bytes:
-    """Arrow has no filesystem for HTTP. A busy server is asked again, as its S3 client would."""
-    import urllib.error
-    import urllib.request  # It is slow to import, and rarely needed.
-
-    pauses = list(_PAUSES_S)
-    while True:
-        try:
-            with urllib.request.urlopen(url, timeout=_SILENCE_S) as response:
-                return bytes(response.read())
-        except urllib.error.HTTPError as error:
-            error.close()
-            if error.code not in _TRY_LATER or not pauses:
-                raise
-        time.sleep(pauses.pop(0))
-
-
 class _Fetcher:
     def __init__(self, filesystem: Any) -> None:
         self._filesystem = filesystem
@@ -120,13 +95,12 @@ class _Fetcher:
         failures = []
         for uri, outcome in zip(uris, self._outcomes(uris), strict=True):
             if isinstance(outcome, Exception):
-                failures.append((uri, str(outcome)))
+                failures.append(f"{uri}: {outcome}")
             yield None if isinstance(outcome, Exception) else outcome
         if failures:
-            uri, reason = failures[0]
             logger.warning(
-                "%d of %d files could not be downloaded, and are null. The first is %s: %s",
-                *(len(failures), len(uris), _without_secrets(uri or ""), reason),
+                "%d of %d files could not be downloaded, and are null. The first is %s",
+                *(len(failures), len(uris), scrub(failures[0])),
             )
 
     def _outcomes(self, uris: list[str | None]) -> Iterator[bytes | Exception | None]:
@@ -143,8 +117,6 @@ class _Fetcher:
         if uri is None:
             return None
         try:
-            if self._filesystem is None and uri.lower().startswith(("http://", "https://")):
-                return _get(uri)
             filesystem, path = self._locate(uri)
             with filesystem.open_input_stream(path, compression=None) as stream:
                 return bytes(stream.read())
@@ -154,9 +126,9 @@ class _Fetcher:
             return error
 
     def _locate(self, uri: str) -> tuple[pafs.FileSystem, str]:
-        parts = urllib.parse.urlsplit(uri)
-        if self._filesystem is not None or parts.scheme not in _OBJECT_STORES:
+        if self._filesystem is not None or not uri.startswith(_OBJECT_STORES):
             return locate(uri, self._filesystem)
         # Connecting to a bucket takes longer than reading a small file from it.
-        filesystem, bucket = self._bucket(parts._replace(path="", fragment="").geturl())
-        return filesystem, bucket + urllib.parse.unquote(parts.path)
+        path = path_in(uri)
+        filesystem, _ = self._bucket(uri.replace(path, path.partition("/")[0], 1))
+        return filesystem, urllib.parse.unquote(path)
