@@ -1,13 +1,16 @@
 """What becomes of a task whose function raises."""
 
+import gc
 import os
 
 import pytest
 
+import sunglint
 from sunglint import data
 from sunglint.data._execution.tolerance import tries_again
 from sunglint.data._plan.compute import Request
 from sunglint.exceptions import RayTaskError
+from sunglint.util import state
 
 embedded_only = pytest.mark.parametrize("engine", ["embedded"], indirect=True)
 
@@ -110,3 +113,24 @@ def test_one_error_names_the_operator_the_file_and_the_cause(
 def test_blocks_that_differ_in_their_columns_can_be_reported(shared_session, caplog):
     four_blocks(lambda batch: {f"c{batch['id'][0] // 3}": [1]}, enforce_schemas=True).take_all()
     assert "{c1: int64}" in caplog.text
+
+
+def test_the_errors_of_other_tasks_are_not_reported_as_well(start, capfd, eventually, tmp_path):
+    def fail_later(batch):
+        if batch["id"][0]:
+            eventually((tmp_path / "reading").exists)
+            raise KeyError("one of several")
+        return batch
+
+    start(num_cpus=4)
+    dataset = data.range(4, override_num_blocks=4).materialize().map_batches(fail_later)
+    rows = iter(dataset.iter_batches(batch_size=1, prefetch_batches=0))
+    next(rows)
+    (tmp_path / "reading").touch()
+    eventually(lambda: len(state.list_tasks(filters=[("state", "=", "FAILED")])) > 1)
+    with pytest.raises(KeyError):
+        list(rows)
+    del rows
+    gc.collect()
+    sunglint.shutdown()
+    assert "Unhandled error" not in capfd.readouterr().err

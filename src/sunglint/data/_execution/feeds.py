@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import pyarrow as pa
@@ -202,5 +202,7 @@ def side_by_side(*blocks: Block) -> Iterator[Block]:
     yield pa.Table.from_arrays(columns, schema=pa.schema(fields.values()))
 
 
-def _files_of(pieces: Iterable[Piece]) -> tuple[str, ...]:
+def _files_of(pieces: Sequence[Piece]) -> tuple[str, ...]:
+    if all(piece.files is pieces[0].files for piece in pieces):
+        return pieces[0].files  # There may be thousands, and as many jobs that share them.
     return tuple(dict.fromkeys(path for piece in pieces for path in piece.files))

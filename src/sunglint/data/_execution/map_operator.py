@@ -16,25 +16,25 @@ import pickle
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from sunglint.core import objects
-from sunglint.core.refs import ObjectRef, Waitable
-from sunglint.data._blocks.block import Block, Piece, divide, even_sizes
+from sunglint.core.refs import Waitable
+from sunglint.data._blocks.block import Piece
 from sunglint.data._execution import budget
 from sunglint.data._execution.allocation import Allowance, Demand
 from sunglint.data._execution.budget import Room
 from sunglint.data._execution.errors import explained, gave_up, on_files
-from sunglint.data._execution.feeds import Bundles, Feed, Job
+from sunglint.data._execution.feeds import Bundles, Feed
+from sunglint.data._execution.flight import Flight
 from sunglint.data._execution.operators import Handlers, Operator
 from sunglint.data._execution.pool import ActorPool, calls_per_actor
 from sunglint.data._execution.preloading import slow_modules
-from sunglint.data._execution.runners import LOST_WORKER, Assignment, Call, Runner, Tasks
+from sunglint.data._execution.runners import LOST_WORKER, Assignment, Runner, Tasks
 from sunglint.data._execution.submitter import Submitter
-from sunglint.data._execution.task import Delivery, Program, TaskInfo, Usage, Work, failed_stage
+from sunglint.data._execution.task import Program, TaskInfo, failed_stage
 from sunglint.data._execution.tolerance import Pardons, tries_again
 from sunglint.data._plan.compute import ActorPoolStrategy
 from sunglint.data._plan.step import Step
@@ -55,28 +55,6 @@ class Load(NamedTuple):
     kept: float = 0
     """By those that are held back."""
     borrowed: float = 0
-
-
-@dataclass(eq=False)
-class _Task:
-    job: Job
-    info: TaskInfo
-    input_bytes: int
-    call: Call | None = None
-    began: bool = False
-    block: ObjectRef[Block] | None = None
-    """A block whose description has not come yet."""
-    pieces: list[Piece] = field(default_factory=list)
-    """Its output that waits for that of earlier tasks."""
-    rows: int = 0
-    nbytes: int = 0
-    notes: int = 0
-    usage: Usage | None = None
-    deaths: int = 0
-    errors: int = 0
-    unbound: bool = False
-    """It is never held back: it has ended, or an earlier task may be queued behind it."""
-    done: bool = False
 
 
 class MapOperator(Operator):
@@ -100,15 +78,16 @@ class MapOperator(Operator):
         self._pardons = pardons
         self._strategy = demand.compute if isinstance(demand.compute, ActorPoolStrategy) else None
         self._runner: Runner | None = None
-        self._tasks: deque[_Task] = deque()
-        self._unstarted: list[_Task] = []
+        self._tasks: deque[Flight] = deque()
+        self._unstarted: list[Flight] = []
         self._started = 0
         self._next_row: int | None = 0
         self._unordered_bytes = 0
         self._unordered_pieces = 0
         self._largest_output: int | None = None
         self._queue_bytes = 0
-        self._window_bytes = 0
+        self._window = self._window_bytes = 0
+        self._tasks_may_pause = False
         self._schema: pa.Schema | None = None
         self._began_at = 0.0
         self._held_since: float | None = None
@@ -116,8 +95,12 @@ class MapOperator(Operator):
     def allot(self, allowance: Allowance) -> None:
         self._allowance = allowance
         self._width = allowance.size
+        capacity, cpus = self.submitter.capacity, self.demand.request.cpus
+        running = int(max(capacity.cpus, capacity.idle_cpus) / cpus) if cpus else self._width
+        self._at_once = max(1, min(self._width, running))
         if strategy := self._strategy:
             self._width *= calls_per_actor(strategy, self.demand.request)
+            self._at_once = self._width
             if isinstance(self._feed, Bundles):
                 self._feed.is_for_several_actors = allowance.size > 1
         self._most_ahead = _LOOKAHEAD * self._width
@@ -136,7 +119,7 @@ class MapOperator(Operator):
                 "function, or in a class's constructor."
             ) from None
         block_bytes = min(submitter.block_bytes, _LARGEST_GUESS)
-        window = budget.window(room, self._width, block_bytes)
+        window = self._window = budget.window(room, self._at_once, block_bytes)
         self._window_bytes = window * block_bytes
         request = self.demand.request
         assignment = Assignment(self.name, submitter, request, self._allowance, program, window)
@@ -166,7 +149,7 @@ class MapOperator(Operator):
             return self._window_bytes
         return min(self._largest_output, self._window_bytes)
 
-    def _yet_to_store(self, task: _Task) -> int:
+    def _yet_to_store(self, task: Flight) -> int:
         return 0 if task.done else self._expected_bytes
 
     @property
@@ -185,7 +168,7 @@ class MapOperator(Operator):
         """What its tasks would keep if the reader never came back."""
         return sum(task.call.keeps for task in self._tasks if task.call)
 
-    def _is_full(self, task: _Task | None = None) -> bool:
+    def _is_full(self, task: Flight | None = None) -> bool:
         """Whether a task's next block, or with None a new task, must wait for the reader."""
         if not self._tasks or task is self._tasks[0]:
             # All else waits for this one, so the output of later tasks must not stop it.
@@ -194,13 +177,17 @@ class MapOperator(Operator):
             pieces, nbytes = len(self.output) + self._unordered_pieces, self._waiting_bytes
         return pieces > 0 and (pieces >= self._most_ahead or nbytes >= self._queue_bytes)
 
-    def _is_held(self, task: _Task) -> bool:
-        return task.began and task.block is None and not task.unbound and self._is_full(task)
+    def _is_held(self, task: Flight) -> bool:
+        return task.may_be_held and self._is_full(task)
 
     def _has_room(self, room: Room) -> bool:
         if not self._tasks and not self.output:
             return True
         if len(self._tasks) + len(self.output) >= self._most_ahead or self._is_full():
+            return False
+        # A queued task would start when another paused, in one more process with its own memory.
+        cautious = self._largest_output is None or self._tasks_may_pause
+        if cautious and sum(not task.done for task in self._tasks) >= self._at_once:
             return False
         most_input = self._strategy and self._strategy.max_input_bytes_per_actor
         if most_input and sum(t.input_bytes for t in self._tasks) >= most_input * self._most:
@@ -232,7 +219,7 @@ class MapOperator(Operator):
         self._update_figures()
         return moved
 
-    def _new_task(self) -> _Task:
+    def _new_task(self) -> Flight:
         job = self._feed.take()
         info = TaskInfo(self.name, self._started, 0, job.files, self._next_row)
         known = self._next_row is not None and job.rows is not None
@@ -242,22 +229,21 @@ class MapOperator(Operator):
         self.figures.rows_in += sum(piece.rows for piece in job.inputs)
         # The inputs of an exchange's second half were stored before, and are not its to free.
         input_bytes = sum(piece.nbytes for piece in job.inputs) if self.inputs else 0
-        self._tasks.append(_Task(job, info, input_bytes))
+        self._tasks.append(Flight(job, info, input_bytes))
         return self._tasks[-1]
 
-    def _start(self, task: _Task, room: Room) -> None:
+    def _start(self, task: Flight, room: Room) -> None:
         assert self._runner is not None
-        job = task.job
-        runs = [(piece.start, piece.rows) for piece in job.inputs]
-        work = Work(task.info, job.read, job.whole, runs, task.rows, task.notes, announces=False)
-        task.call = self._runner.start(work, [piece.ref for piece in job.inputs], room)
-        task.began, task.unbound = not task.call.keeps, False
+        task.start(self._runner, room)
         if self._strategy and task is not self._tasks[-1]:
             for other in self._tasks:
                 other.unbound |= other.info.number > task.info.number
 
     def reclaim(self, room: Room) -> bool:
-        """Start again, on borrowed CPUs, a task that waits for those that paused tasks keep."""
+        """Start again, on borrowed CPUs, a task that waits for those that paused tasks keep.
+
+        Should it have begun at this very moment, that is a retry like any other.
+        """
         for task in self._tasks:
             if task.call and not task.began and not self._is_full(task):
                 assert self._runner is not None
@@ -276,16 +262,17 @@ class MapOperator(Operator):
                 handlers[task.call.stream] = functools.partial(self._receive, task)
         return handlers
 
-    def _drain(self, task: _Task) -> None:
+    def _drain(self, task: Flight) -> None:
         """All of its output is stored, so holding it back would only hide that it has ended."""
         task.unbound = True
 
-    def _receive(self, task: _Task) -> None:
+    def _receive(self, task: Flight) -> None:
         call, runner = task.call, self._runner
         assert call is not None
         assert runner is not None
         try:
-            while self._take_item(task, call):
+            while (news := task.read()) is not None:
+                self._accept(task, *news)
                 self._release()
                 if self._is_held(task) or not call.stream.next_ready():
                     return
@@ -298,42 +285,16 @@ class MapOperator(Operator):
             self._died(task, error, blamed=runner.ended(call, lost=True))
         self._release()
 
-    def _take_item(self, task: _Task, call: Call) -> bool:
-        ref = next(call.stream, None)
-        if ref is None:
-            # A failed task's last ref holds its error, and may have been taken for a block.
-            objects.get(task.block or call.stream.completed())
-            return False
-        if not task.began:
-            objects.get(ref)
-            task.began = True
-        elif task.block is None:
-            task.block = ref
-        else:
-            self._accept(task, task.block, objects.get(ref))
-        return True
-
-    def _accept(self, task: _Task, block: ObjectRef[Block], delivery: Delivery) -> None:
-        info, task.usage, notes = delivery
-        task.block = None
-        task.notes += len(notes)
+    def _accept(self, task: Flight, pieces: Sequence[Piece], notes: Sequence[Any]) -> None:
         for note, listener in itertools.product(notes, self._listeners):
             listener.receive(note)
-        if info is None:
-            return
-        pieces = [Piece(block, 0, info.rows, info.nbytes, info.schema, task.job.files)]
-        if task.job.parts > 1 and info.rows:
-            runs = divide(pieces, even_sizes(info.rows, task.job.parts))
-            pieces = [part for run in runs for part in run]
         task.pieces += pieces
-        task.rows += info.rows
-        task.nbytes += info.nbytes
         self._unordered_pieces += len(pieces)
         self._unordered_bytes += sum(piece.nbytes for piece in pieces)
-        if self.submitter.context.enforce_schemas and info.rows:
-            self._check_schema(info.schema, task)
+        if self.submitter.context.enforce_schemas and pieces and pieces[0].rows:
+            self._check_schema(pieces[0].schema, task)
 
-    def _check_schema(self, schema: pa.Schema, task: _Task) -> None:
+    def _check_schema(self, schema: pa.Schema, task: Flight) -> None:
         if self._schema is not None and not self._schema.equals(schema):
             before, now = (
                 ", ".join(f"{f.name}: {f.type}" for f in s) for s in (self._schema, schema)
@@ -342,16 +303,16 @@ class MapOperator(Operator):
             logger.warning("%s gave the columns {%s}%s, after {%s}.", self.name, now, where, before)
         self._schema = schema
 
-    def _complete(self, task: _Task) -> None:
-        task.call, task.block, task.input_bytes, task.done = None, None, 0, True
-        task.job = task.job._replace(inputs=(), read=None)
+    def _complete(self, task: Flight) -> None:
+        task.land()
+        self._tasks_may_pause |= task.blocks >= self._window
         self._largest_output = max(self._largest_output or 0, task.nbytes)
         self.figures.tasks_done += 1
         self.figures.wall_s = time.monotonic() - self._began_at
         if task.usage:
             self.figures.add(*task.usage)
 
-    def _raised(self, task: _Task, error: RayTaskError) -> None:
+    def _raised(self, task: Flight, error: RayTaskError) -> None:
         task.errors += 1
         context, files = self.submitter.context, task.job.files
         what = f"{self.name} raised{on_files(files)}"
@@ -374,7 +335,7 @@ class MapOperator(Operator):
         last_stage = len(self.figures.step_s) - 1
         return self.figures.writes and failed_stage(error.cause) in (None, last_stage)
 
-    def _died(self, task: _Task, error: Exception, blamed: bool) -> None:
+    def _died(self, task: Flight, error: Exception, blamed: bool) -> None:
         if blamed:
             task.deaths += 1
             if task.deaths > self.demand.request.retries:
@@ -383,9 +344,8 @@ class MapOperator(Operator):
             logger.warning("%s lost a worker%s, and is trying again.", self.name, where)
         self._retry(task)
 
-    def _retry(self, task: _Task) -> None:
-        task.call = task.block = None
-        task.info = task.info._replace(attempt=task.info.attempt + 1)
+    def _retry(self, task: Flight) -> None:
+        task.rewind()
         self.figures.retries += 1
         self._unstarted.append(task)
         self._unstarted.sort(key=lambda each: -each.info.number)

@@ -187,7 +187,8 @@ class ActorPool(Runner):
     def stop(self) -> list[Waitable]:
         while self._actors:
             self._remove(self._actors[-1])
-        self._owners.clear()
+        while self._owners:
+            self._submitter.disregard(self._owners.popitem()[0])
         self._submitter.pool_cpus -= self._cpus
         self._cpus = 0
         return []

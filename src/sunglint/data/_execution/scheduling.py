@@ -1,8 +1,8 @@
 """Drives a tree of operators, and streams its output.
 
 There is no thread. Each time that the reader asks for a piece, this collects what has finished and
-starts what there is room for. Twice as many tasks are in flight as can run, so the CPUs stay busy
-while the reader is away, until they are far enough ahead of it.
+starts what there is room for. Tasks are queued behind those that run, and run on while the reader
+is away, so the CPUs stay busy until they are far enough ahead of it.
 """
 
 from __future__ import annotations

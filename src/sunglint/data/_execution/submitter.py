@@ -261,6 +261,12 @@ class Submitter:
     def cancel(self, task: ObjectRef[Any] | ObjectRefGenerator[Any]) -> None:
         if self.connected:
             objects.cancel(task)
+            self.disregard(task)
+
+    def disregard(self, task: Waitable) -> None:
+        """Keep the engine from reporting the task's error as one that nobody has read."""
+        if self.connected:
+            (task.completed() if isinstance(task, ObjectRefGenerator) else task).future()
 
     def kill(self, actor: ActorHandle[Any]) -> None:
         if self.connected:

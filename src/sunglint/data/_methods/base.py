@@ -104,7 +104,9 @@ class DatasetBase:
         if self._known_schema is None:
             self._known_schema = self._summary(self._plan, lent_cpus).schema
         if self._known_schema is None:
-            with contextlib.closing(self._execute(lent_cpus)) as pieces:
+            # With a submitter of its own, so that this is not the run that `stats` tells of.
+            submitter = Submitter(self._context, lent_cpus, self._name)
+            with contextlib.closing(execute(self._plan, submitter)) as pieces:
                 for piece in pieces:
                     self._known_schema = piece.schema
                     if piece.rows:
