@@ -3,17 +3,14 @@
 import datetime
 import decimal
 import math
-import os
 import random
-import subprocess
-import sys
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from sunglint.data._exchange.keys import group_codes, hash_rows
-from sunglint.data._exchange.ordering import SortKey, argsort, sort_indices
+from sunglint.data._exchange.ordering import SortKey, argsort, equality_codes, sort_indices
 from sunglint.data._exchange.partitioning import choose_cuts
 from sunglint.data._exchange.scatter import Layout
 
@@ -82,6 +79,8 @@ def test_rows_share_a_hash_and_a_group_exactly_when_their_keys_are_equal(kind):
     numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
     codes, count = group_codes(columns)
     assert (codes.tolist(), count) == ([numbers[key] for key in keys], len(numbers))
+    codes, count = equality_codes(columns)
+    assert len(set(codes)) == len(set(zip(codes, keys, strict=True))) == count == len(numbers)
     hashes = hash_rows(columns).tolist()
     assert len(set(hashes)) == len(set(zip(hashes, keys, strict=True))) == count
 
@@ -90,13 +89,7 @@ def test_text_hashes_alike_in_any_block_and_process():
     words = ["x" * 700_000, "", "needle", "y" * 900_000, "z" * 2_000_000, "needle"]
     hashes = hash_rows([pa.array(words)]).tolist()
     assert hashes == [int(hash_rows([pa.array([word])])[0]) for word in words]
-    program = (
-        "import pyarrow; from sunglint.data._exchange.keys import hash_rows\n"
-        "print(hash_rows([pyarrow.array(['needle'])])[0])"
-    )
-    environment = os.environ | {"PYTHONHASHSEED": "7"}
-    printed = subprocess.check_output([sys.executable, "-c", program], env=environment)
-    assert int(printed) == hashes[2]
+    assert hashes[2] == 6876975345812484862  # What another process gave.
 
 
 def test_a_key_that_fills_a_partition_gets_one_to_itself():

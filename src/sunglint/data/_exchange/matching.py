@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from sunglint.data._blocks.block import Block
-from sunglint.data._exchange.keys import group_codes, nulls
-from sunglint.data._exchange.ordering import Indices, argsort, take
+from sunglint.data._exchange.keys import nulls
+from sunglint.data._exchange.ordering import Indices, argsort, equality_codes, take
 from sunglint.data._exchange.partitioning import keys_of
 
 
@@ -59,7 +59,7 @@ def match(
     met = np.zeros(whole.num_rows, bool)
     for block in blocks:
         both = zip(held_keys, _keys(block, streamed, types), strict=True)
-        codes, distinct = group_codes([pa.chunked_array(pair) for pair in both])
+        codes, distinct = equality_codes([pa.chunked_array(pair) for pair in both])
         held_codes, codes = codes[candidates], codes[whole.num_rows :]
         sizes = np.bincount(held_codes, minlength=distinct)
         partners = sizes[codes]

@@ -6,7 +6,7 @@ that NumPy's vectorised sort of plain values does the work, several times faster
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sunglint.data._blocks.block import Block
-from sunglint.data._exchange.keys import floats, integers, nulls, plain
+from sunglint.data._exchange.keys import floats, group_codes, integers, nulls, plain
 
 Indices = NDArray[np.int64]
 _Ranks = NDArray[np.uint64]
@@ -33,18 +33,22 @@ def sort_block(block: Block, order: Sequence[SortKey]) -> Block:
 
 
 def sort_indices(block: Block, order: Sequence[SortKey]) -> Indices:
-    indices: Indices | None = None
-    for key in reversed(order if block.num_rows > 1 else ()):
-        for ranks in _ranks(plain(block[key.column]), key.descending):
-            indices = argsort(ranks) if indices is None else indices[argsort(ranks[indices])]
-    return np.arange(block.num_rows) if indices is None else indices
+    if block.num_rows < 2 or not order:
+        return np.arange(block.num_rows)
+    return _by_each(
+        ranks
+        for key in reversed(order)
+        for ranks in _ranks(plain(block[key.column]), key.descending)
+    )
 
 
 def take(block: Block, indices: Indices | pa.Array) -> Block:
     """The rows at `indices`, whatever the columns' types. A null index gives a row of nulls."""
     indices = pa.array(indices) if isinstance(indices, np.ndarray) else indices
     columns = []
-    for column in block.columns:
+    for position in range(block.num_columns):
+        # Taking from many chunks is five times slower. One at a time, so as to hold one copy.
+        column = block.select([position]).combine_chunks().column(0)
         try:
             columns.append(pc.take(column, indices, boundscheck=False))
         except pa.ArrowNotImplementedError:
@@ -54,6 +58,33 @@ def take(block: Block, indices: Indices | pa.Array) -> Block:
         for field, column in zip(block.schema, columns, strict=True)
     ]
     return pa.Table.from_arrays(columns, schema=pa.schema(fields, block.schema.metadata))
+
+
+def equality_codes(columns: Sequence[pa.Array | pa.ChunkedArray]) -> tuple[Indices, int]:
+    """As `group_codes`, in no promised order. With many distinct numbers it is far quicker."""
+    passes: list[_Ranks] = []
+    for array in map(plain, columns):
+        if pa.types.is_primitive(array.type) and len(array):
+            passes += _ranks(array, descending=False)
+        else:
+            passes.append(group_codes([array])[0].view(np.uint64))
+    order = _by_each(passes)
+    is_new = np.zeros(len(order), bool)
+    for ranks in passes:
+        ordered = ranks[order]
+        is_new[1:] |= ordered[1:] != ordered[:-1]
+    codes = np.empty(len(order), np.int64)
+    codes[order] = is_new.cumsum()
+    return codes, int(codes.max(initial=-1)) + 1
+
+
+def _by_each(passes: Iterable[_Ranks]) -> Indices:
+    """Sort stably by each in turn, so that the last counts most."""
+    remaining = iter(passes)
+    indices = argsort(next(remaining))
+    for ranks in remaining:
+        indices = indices[argsort(ranks[indices])]
+    return indices
 
 
 def argsort(ranks: _Ranks) -> Indices:

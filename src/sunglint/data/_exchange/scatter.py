@@ -165,7 +165,7 @@ def scatter(
                 targets.append(parts)
                 first_row += sum(piece.rows for piece in run)
         returns = 2 if layout.sliced else fan_out + 1
-        results = submitter.finish_each(_scatter_run, f"{name}Map", request, calls, returns)
+        results = submitter.finish_each(_scatter_run, f"{name}Map", request, drain(calls), returns)
         for parts, (*refs, report) in zip(targets, drain(results), strict=True):
             stored, sizes = objects.get(report)
             start = 0

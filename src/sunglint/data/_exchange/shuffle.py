@@ -12,22 +12,16 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from sunglint.data._blocks.block import Block, Piece, concat, count_rows
+from sunglint.data._blocks.block import Block, concat, count_rows
 from sunglint.data._exchange import outputs
 from sunglint.data._exchange.keys import random_keys
 from sunglint.data._exchange.ordering import Indices, argsort, take
 from sunglint.data._exchange.scatter import Router, by_top_bits, common_schema, drain, scatter
-from sunglint.data._execution.executor import execute
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._plan.compute import Request
-from sunglint.data._plan.nodes import Exchange, Node, Partition, Pieces, Redistribution, Stored
+from sunglint.data._plan.nodes import Node, Partition, Pieces, Redistribution
 from sunglint.data._plan.step import Columns
 from sunglint.data._seeds import Seed
-
-
-def shuffle(pieces: Sequence[Piece], seed: int | None, submitter: Submitter) -> list[Piece]:
-    """Stored rows, in the order that `random_shuffle(seed=seed)` gives."""
-    return list(execute(Exchange((Stored(pieces),), RandomShuffle(Seed.parse(seed))), submitter))
 
 
 @dataclass(frozen=True)
