@@ -10,7 +10,7 @@ from msgspec import Struct
 class Definition(Struct, frozen=True):
     name: str
     kind: Literal["counter", "gauge"]
-    unit: Literal["count", "ratio", "seconds"]
+    unit: Literal["bytes", "count", "ratio", "seconds"]
     description: str
     tag_keys: tuple[str, ...]
 

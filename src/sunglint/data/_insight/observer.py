@@ -1,34 +1,64 @@
-"""Follows one execution, and records it in the history."""
+"""Follows one execution, and passes its figures to the history, the metrics and the screen."""
 
 from __future__ import annotations
 
+import itertools
 import time
+from typing import Any
 
-from sunglint.data._execution.figures import Snapshot
+from sunglint.core import uris
+from sunglint.data._execution.figures import ExecutionFigures, Snapshot
 from sunglint.data._execution.submitter import Submitter
+from sunglint.data._insight.metrics import Exporter
+from sunglint.data._insight.progress import Progress
+from sunglint.data._insight.stats import slowest
 from sunglint.history.events import LibraryEvent
+
+_LOOK_EVERY_S = 0.1
+_RECORD_EVERY_S = 1.0
+_RECORD_GAP_SHARE = 0.05
+"""Records grow further apart as an execution ages, so a day's work leaves only some hundreds."""
 
 
 class Observer:
     def __init__(self, snapshot: Snapshot, submitter: Submitter) -> None:
         self._snapshot = snapshot
         self._submitter = submitter
-        self._record(0)
+        self._sequence = itertools.count()
+        self._exporter = Exporter()
+        self._progress = Progress() if submitter.context.enable_progress_bars else None
+        self._next_look = time.monotonic() + _LOOK_EVERY_S
+        self._next_record_s = _RECORD_EVERY_S
+        self._record("data.state", snapshot())
 
     def tick(self) -> None:
-        pass
+        if (now := time.monotonic()) < self._next_look:
+            return
+        self._next_look = now + _LOOK_EVERY_S
+        figures = self._snapshot()
+        self._exporter.update(figures)
+        if self._progress:
+            self._progress.show(figures)
+        if figures.wall_s >= self._next_record_s:
+            gap_s = max(_RECORD_EVERY_S, figures.wall_s * _RECORD_GAP_SHARE)
+            self._next_record_s = figures.wall_s + gap_s
+            self._record("data.progress", figures)
 
     def end(self) -> None:
-        self._record(1)
+        figures = self._snapshot()
+        self._record("data.state", figures)
+        self._exporter.update(figures)
+        if self._progress:
+            self._progress.end(figures)
 
-    def _record(self, sequence: int) -> None:
-        if self._submitter.connected:
-            figures = self._snapshot()
-            fields = {
-                "state": figures.state,
-                "error": figures.error,
-                "label_selector": figures.label_selector,
-                "operators": [{"name": o.name, "rows": o.rows_out} for o in figures.operators],
-            }
-            event = LibraryEvent("data.state", figures.id, sequence, time.time(), fields)
-            self._submitter.engine.record([event])
+    def _record(self, kind: str, figures: ExecutionFigures) -> None:
+        if not self._submitter.connected:
+            return
+        bottleneck = slowest(figures)
+        fields: dict[str, Any] = vars(figures) | {
+            "error": figures.error and uris.scrub(figures.error),
+            "operators": [vars(operator) for operator in figures.operators],
+            "slowest": bottleneck and bottleneck.name,
+        }
+        event = LibraryEvent(kind, fields.pop("id"), next(self._sequence), time.time(), fields)
+        self._submitter.engine.record([event])
