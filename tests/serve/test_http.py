@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import datetime
 import json
+import os
 import socket
 import urllib.error
 import urllib.request
@@ -221,16 +222,11 @@ def test_a_body_over_the_limit_is_a_413_however_it_is_sent(no_serve_yet, port, c
     assert json.load(direct.open(f"http://127.0.0.1:{port}", b"xx")) == 2
 
 
-def _command(process):
-    try:
-        return process.cmdline()
-    except psutil.NoSuchProcess:
-        return []
-
-
 def listeners():
     """The embedded session's listening sockets. A Ray that other tests share may have more."""
-    [node] = [each for each in psutil.Process().children() if "sunglint-node" in _command(each)]
+    worker = psutil.Process(sunglint.get(sunglint.remote(num_cpus=0)(lambda: os.getpid()).remote()))
+    lineage = [worker, *worker.parents()]
+    node = lineage[lineage.index(psutil.Process()) - 1]
     found = []
     for process in [node, *node.children(recursive=True)]:
         try:

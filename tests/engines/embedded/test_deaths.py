@@ -87,7 +87,9 @@ def test_when_the_node_dies_every_waiting_call_raises(start, eventually, running
     node, sleeper = node_process(), Sleeper.remote()
     ray.get([sleeper.__ray_ready__.remote(), ray.put(bytes(5_000_000))])
     task, method = ray.remote(lambda: time.sleep(60)).remote(), sleeper.sleep.remote()
-    items, group = stream.remote(), ray.util.placement_group([{"CPU": 3}])
+    items = stream.remote()
+    eventually(lambda: ray.available_resources().get("CPU", 0) < 3)  # So that the group must wait.
+    group = ray.util.placement_group([{"CPU": 3}])
     waits = [
         lambda: ray.get(task),
         lambda: ray.get(method),
