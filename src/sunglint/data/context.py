@@ -90,12 +90,12 @@ class DataContext(_Settings):
     enable_arrow_backed_pandas_conversion: bool = True
     checkpoint_config: CheckpointConfig | None = None
     """With this, a write that was cut short goes on from where it was."""
+    enable_progress_bars: bool = True
     enable_optimizer: bool = True
     """With False, each call runs as an operator of its own, as it was written."""
 
     # These only tune Ray's own logs and block counts, and have no effect.
     read_op_min_num_blocks: int = 200
-    enable_progress_bars: bool = True
     enable_operator_progress_bars: bool = True
     enable_rich_progress_bars: bool = False
     use_ray_tqdm: bool = True

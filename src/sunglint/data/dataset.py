@@ -59,14 +59,3 @@ class MaterializedDataset(Dataset):
     """A dataset whose blocks exist. They are freed when nothing refers to them."""
 
     _plan: Stored
-
-    def num_blocks(self) -> int:
-        return len(self._plan.pieces)
-
-    def __repr__(self) -> str:
-        rows, schema = self._summary(self._plan)
-        columns = ", ".join(f"{field.name}: {field.type}" for field in schema or ())
-        return (
-            f"MaterializedDataset(num_blocks={self.num_blocks()}, num_rows={rows}, "
-            f"schema={{{columns}}})"
-        )

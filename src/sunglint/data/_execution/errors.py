@@ -16,7 +16,7 @@ def explained(error: RayTaskError, operator: str, files: Sequence[str] = ()) -> 
     """The same error, catchable as before. Its text shows the user's frames rather than ours."""
     text = _OWN_FRAME.sub("", error.traceback_str)
     if '  File "' not in text:
-        about_the_data = isinstance(error.cause, ValueError | OSError)
+        about_the_data = isinstance(error.cause, ValueError | TypeError | OSError)
         text = text.partition("\n")[2] if about_the_data else error.traceback_str
     text = text.rstrip()
     if files and not any(path in str(error.cause) for path in files):

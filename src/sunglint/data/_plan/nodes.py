@@ -202,12 +202,3 @@ def walk(node: Node) -> list[Node]:
         found.append(pending.pop())
         pending += inputs_of(found[-1])
     return found[::-1]
-
-
-def chain(node: Node) -> list[Node]:
-    """The plan's nodes, from its source to `node`."""
-    nodes = [node]
-    while isinstance(node, Map | Limit):
-        node = node.input
-        nodes.append(node)
-    return nodes[::-1]
