@@ -67,6 +67,8 @@ class Pipeline:
     repeatable: bool = True
     """Whether that order, known or not, is promised to be the same in every run."""
     fails: bool = False
+    changed: tuple[str, ...] = ()
+    """The columns to which the last call gave new values."""
 
 
 def constant(value, kind):
@@ -93,12 +95,14 @@ class Generator:
 
     def pipeline(self):
         pipeline = self.source()
-        moves = [self.filter] * 5 + [self.with_column, self.select, self.sort] * 2
-        moves += [self.drop, self.rename, self.guarded_division, self.limit, self.map, self.union]
-        moves += [self.filter_rows, self.group, self.join, self.repartition, self.shuffle]
-        for _ in range(self.random.randint(2, 7)):
+        moves = [self.filter, self.with_column, self.rename, self.sort, self.limit, self.join] * 2
+        moves += [self.select, self.drop, self.guarded_division, self.map, self.union]
+        moves += [self.filter_rows, self.group, self.repartition, self.shuffle]
+        for _ in range(self.random.randint(1, 4)):
             pipeline = self.random.choice(moves)(pipeline)
-        return pipeline
+            if self.random.random() < 0.6:
+                pipeline = self.pushable_filter(pipeline)
+        return self.select(pipeline) if self.random.random() < 0.6 else pipeline
 
     def expected(self, pipeline):
         query = f"SELECT {', '.join(pipeline.columns)} FROM {pipeline.table} ORDER BY _n"
@@ -109,7 +113,7 @@ class Generator:
     def source(self, columns=None):
         names = self.random.sample(NAMES, self.random.randint(3, 5))
         columns = columns or dict(zip(names, [int, float, str, int, bool], strict=False))
-        sizes = self.random.choices([0, 1, 3, 8, 15], k=self.random.randint(1, 4))
+        sizes = self.random.choices([0, 1, 3, 8, 15], k=self.random.randint(2, 5))
         blocks = [self.block(columns, rows) for rows in sizes]
         whole, table = pa.concat_tables(blocks), f"t{next(self.numbers)}"
         self.db.register("given", whole.append_column("_n", pa.array(range(len(whole)), "int64")))
@@ -133,6 +137,7 @@ class Generator:
     def then(self, before, story, call, query, **changes):
         table = f"t{next(self.numbers)}"
         self.db.execute(f"CREATE TEMP TABLE {table} AS {query.replace('@', before.table)}")
+        changes.setdefault("changed", ())
         build = lambda: call(before.build())  # noqa: E731
         return replace(before, build=build, table=table, story=(*before.story, story), **changes)
 
@@ -193,7 +198,7 @@ class Generator:
         if kind is bool:
             return self.column(columns, bool)
         left = self.term(columns, kind, min(depth, 1))
-        match self.random.randrange(8):
+        match self.random.randrange(6):
             case 0:
                 return combined(Expr.is_null, "{} IS NULL", left)
             case 1:
@@ -230,14 +235,25 @@ class Generator:
             fails=self.raises(before, term),
         )
 
+    def pushable_filter(self, before):
+        """A plain test that divides the rows, if one is found: it shows up a bad rewrite."""
+        for _ in range(8):
+            names = self.random.choice([before.changed or before.columns] * 2 + [before.columns])
+            term = self.condition({name: before.columns[name] for name in names}, 0)
+            query = f"SELECT count(DISTINCT coalesce({term.sql}, false)) FROM {before.table}"
+            if self.db.execute(query).fetchone() == (2,):
+                break
+        return self.filter(before, term)
+
     def assigning(self, before, story, call, name, sql, kind, **changes):
         columns = before.columns | {name: kind}
         items = [f"CAST({sql} AS {SQL[kind]}) AS {n}" if n == name else n for n in columns]
         query = f"SELECT {', '.join(items)}, _n FROM @"
-        return self.then(before, story, call, query, columns=columns, **changes)
+        return self.then(before, story, call, query, columns=columns, changed=(name,), **changes)
 
     def with_column(self, before, term=None):
-        name, kind = self.random.choice(NAMES), int if term else self.random.choice(list(VALUES))
+        name = self.random.choice(self.random.choice([NAMES, list(before.columns)]))
+        kind = int if term else before.columns.get(name) or self.random.choice(list(VALUES))
         term = term or self.term(before.columns, kind, 2)
         return self.assigning(
             before,
@@ -262,7 +278,9 @@ class Generator:
     def projecting(self, before, story, call, origins):
         items = ", ".join(f"{old} AS {new}" for new, old in origins.items())
         columns = {new: before.columns[old] for new, old in origins.items()}
-        return self.then(before, story, call, f"SELECT {items}, _n FROM @", columns=columns)
+        moved = tuple(new for new, old in origins.items() if new != old)
+        query = f"SELECT {items}, _n FROM @"
+        return self.then(before, story, call, query, columns=columns, changed=moved)
 
     def select(self, before):
         names = self.some(before)
@@ -287,7 +305,7 @@ class Generator:
         if before.fails:
             return before  # Whether the failing row is reached would be a race.
         before = before if before.ordered else self.sort(before, list(before.columns))
-        rows = self.random.choice([0, 1, 4, 9, 20])
+        rows = self.random.choice([0, 1, 4, 4, 9, 9])
         query = f"SELECT * FROM @ ORDER BY _n LIMIT {rows}"
         return self.then(before, f"limit {rows}", lambda ds: ds.limit(rows), query)
 

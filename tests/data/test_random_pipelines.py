@@ -13,7 +13,7 @@ from .random_pipelines import Generator
 
 FIRST, _, LAST = os.environ.get("SUNGLINT_TEST_PIPELINES", "40").rpartition("-")
 SEEDS = range(int(FIRST or 0), int(LAST))
-ON_RAY = 4
+ON_RAY = 3
 
 
 def comparable(rows, ordered):
