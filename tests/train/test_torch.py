@@ -85,16 +85,6 @@ class Gatherer(train.UserCallback):
 
 
 @embedded_only
-def test_two_workers_train_one_model_through_a_death(shared_session, fit):
-    result = fit(loop_with_a_death, trainer=TorchTrainer, max_failures=1)
-    torch.testing.assert_close(result.return_value[0], weights_from_one_process())
-    assert type(result.metrics["loss"]) is float
-    # Rank 0's broken collective may arrive first, and is not the cause.
-    [reason] = [entry.reason for entry in result.timeline if entry.state == "RESTARTING"]
-    assert reason.startswith("Rank 1 died")
-
-
-@embedded_only
 def test_a_worker_has_torchs_environment_its_own_samples_and_only_loopback_ports(
     shared_session, fit
 ):
@@ -266,7 +256,7 @@ def test_a_sampler_that_draws_its_own_number_of_rows_is_known_to_be_lost():
     assert list(map(_draws_each_row_once, loaders)) == [True, True, False, False]
 
 
-def test_workers_on_two_nodes_train_one_model(cluster, fit):
+def test_workers_on_two_nodes_train_one_model_through_a_death(cluster, fit):
     scaling = {"label_selector": [{"zone": "b"}, {"zone": "a"}]}
 
     def loop():
@@ -277,6 +267,10 @@ def test_workers_on_two_nodes_train_one_model(cluster, fit):
     node, weights, local_world_size = result.return_value
     assert (node, local_world_size) == (cluster.zones["b"], 1)
     torch.testing.assert_close(weights, weights_from_one_process())
+    assert type(result.metrics["loss"]) is float
+    # Rank 0's broken collective may arrive first, and is not the cause.
+    [reason] = [entry.reason for entry in result.timeline if entry.state == "RESTARTING"]
+    assert reason.startswith("Rank 1 died")
 
 
 @embedded_only
