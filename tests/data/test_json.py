@@ -192,3 +192,11 @@ def test_text_in_another_encoding_names_the_option(blocks_of):
     with pytest.raises(ValueError, match=r"input\.json is not valid.*encoding='cp1252'"):
         blocks_of(b"Zo\xeb", TextFormat("utf-8", True, {}))
     assert blocks_of(b"Zo\xeb", TextFormat("cp1252", True, {}))[0].to_pylist() == [{"text": "Zoë"}]
+
+
+@pytest.mark.parametrize("content", [LINES, PRETTY])
+def test_a_file_cut_anywhere_inside_a_row_or_its_array_is_refused(read, content):
+    for end in range(1, len(content.rstrip())):
+        if not LINES.startswith(f"{content[:end].rstrip()}\n"):
+            with pytest.raises(ValueError, match=r"input\.json "):
+                read(content[:end])

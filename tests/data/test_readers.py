@@ -4,6 +4,7 @@ import datetime
 import gzip
 import io
 import sqlite3
+import sys
 
 import numpy as np
 import PIL.Image
@@ -348,3 +349,16 @@ def test_a_format_that_is_left_out_says_what_there_is():
         AttributeError, match=r"does not provide read_delta\. It has .*read_parquet"
     ):
         data.read_delta("table")
+
+
+@one_engine
+def test_an_argument_of_another_library_is_refused_even_if_it_is_none(tmp_path):
+    with pytest.raises(ValueError, match=r"read_csv\(header="):
+        data.read_csv(tmp_path, header=None)
+
+
+@one_engine
+def test_images_without_pillow_say_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    with pytest.raises(ModuleNotFoundError, match="pip install pillow"):
+        data.read_images(tmp_path)

@@ -3,6 +3,7 @@
 import gzip
 import http.server
 import io
+import itertools
 import threading
 import traceback
 
@@ -69,6 +70,8 @@ FILES = {
 class Files(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         _, kind, name = self.path.partition("?")[0].split("/")
+        if kind == "busy" and next(self.server.requests) == 0:
+            return self.send_error(503)
         if (content := FILES.get(name)) is None:
             return self.send_error(404)
         wanted = self.headers.get("Range") if kind == "ranges" else None
@@ -88,13 +91,14 @@ class Files(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def address():
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
+        server.requests = itertools.count()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield f"http://me:hunter2@127.0.0.1:{server.server_port}/{{}}?token=hunter2".format
         server.shutdown()
 
 
 @one_engine
-@pytest.mark.parametrize("kind", ["ranges", "whole"])
+@pytest.mark.parametrize("kind", ["ranges", "whole", "busy"])
 def test_files_are_read_from_a_web_server(address, kind):
     assert data.read_parquet(address(f"{kind}/a.parquet")).take_all() == [{"x": 1}, {"x": 2}]
     rows = data.read_csv(address(f"{kind}/a.csv.gz"), include_paths=True).take_all()

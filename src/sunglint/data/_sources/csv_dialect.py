@@ -59,7 +59,7 @@ def detect_delimiter(text: str, complete: bool) -> str:
     """The delimiter under which most rows have the same number of cells, and more than one."""
 
     def score(delimiter: str) -> tuple[float, int]:
-        rows = split_rows(text, delimiter, complete)
+        rows = split_rows(text, delimiter, complete) if delimiter in text else []
         width, count = _usual_width(rows)
         share = count / len(rows) if rows else 0
         if width < 2:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import codecs
 import contextlib
 import copy
-import functools
 import io
 import itertools
 import logging
@@ -25,6 +24,7 @@ import pyarrow.fs as pafs
 
 from sunglint.core import uris
 from sunglint.data._blocks.block import Block
+from sunglint.data._sources import csv_cells as cells
 from sunglint.data._sources import csv_dialect as dialect
 from sunglint.data._sources import streams
 from sunglint.data._sources.file_format import UnreadableError
@@ -33,13 +33,6 @@ logger = logging.getLogger("sunglint.data")
 
 _HEAD_BYTES = 64 * 2**10
 _ONLY_SPACES = [" " * width for width in range(1, 17)]
-
-_COLUMN_TYPES = "convert_options=pyarrow.csv.ConvertOptions(column_types={{{!r}: {!r}}})"
-_DECIMAL_POINT = "convert_options=pyarrow.csv.ConvertOptions(decimal_point=',')"
-
-_COMMA_DECIMAL = r"^\s*([-+]?\d+(,\d+)?([eE][-+]?\d+)?)?\s*$"
-_COMMA_THOUSANDS = r"^\s*([-+]?([1-9]\d{0,2}(,\d{3})*|0))?\s*$"
-_POINT_THOUSANDS = r"[-+]?[1-9]\d{0,2}(\.\d{3})?|0"
 
 
 @dataclass(frozen=True)
@@ -70,7 +63,7 @@ class CsvFile:
         self._read.encoding = given.encoding or self._read.encoding
         self._parse = copy.copy(given.parse_options or pacsv.ParseOptions())
         self._parse.newlines_in_values = True
-        self._parse.invalid_row_handler = self._parse.invalid_row_handler or _skip_if_blank
+        self._parse.invalid_row_handler = self._parse.invalid_row_handler or cells.skip_if_blank
         self._convert = copy.copy(given.convert_options or pacsv.ConvertOptions())
         if given.convert_options is None:
             self._convert.null_values = [*self._convert.null_values, *_ONLY_SPACES]
@@ -219,7 +212,7 @@ class CsvFile:
                 as_text = pacsv.ConvertOptions(column_types=dict.fromkeys(self._names, pa.string()))
                 texts = stack.enter_context(self._reader(as_text))
                 pairs = zip(batches, texts, strict=True)
-                batches = (batch.filter(pc.invert(_blank_rows(text))) for batch, text in pairs)
+                batches = (batch.filter(pc.invert(cells.blank_rows(text))) for batch, text in pairs)
             for batch in batches:
                 yield pa.Table.from_batches([batch]).select(used)
 
@@ -248,7 +241,7 @@ class CsvFile:
                     if last is None and self._retyped(batch):
                         return None
                     if len(self._names) > 1 and not has_blanks and self._quoted is None:
-                        has_blanks = bool(pc.any(_blank_rows(batch)).as_py())
+                        has_blanks = bool(pc.any(cells.blank_rows(batch)).as_py())
                     last, size = batch, size + batch.nbytes
                     kept = (
                         [*kept, batch] if kept is not None and size <= streams.KEPT_BYTES else None
@@ -274,9 +267,9 @@ class CsvFile:
         if self._convert.column_types.get(name) == pa.string():
             return False
         value = match[3]
-        if "," in value and re.match(_COMMA_DECIMAL, value) and self._may_use_decimal_commas():
-            if re.match(_COMMA_THOUSANDS, value):
-                raise _doubtful_comma(name, value)
+        if "," in value and re.match(cells.COMMA_DECIMAL, value) and self._may_use_decimal_commas():
+            if re.match(cells.COMMA_THOUSANDS, value):
+                raise cells.doubtful_comma(name, value)
             self._convert.decimal_point = ","
             return True
         wider = self._wider(match[2], value, self._convert.column_types.get(name))
@@ -320,19 +313,21 @@ class CsvFile:
                 return True
         open_columns = [(each, column) for each, column in open_columns if each.name not in quoted]
         strings = [(f.name, column) for f, column in open_columns if f.type == pa.string()]
-        if self._may_use_decimal_commas() and self._has_decimal_commas(strings):
+        if self._may_use_decimal_commas() and cells.has_decimal_commas(
+            strings, self._convert.null_values
+        ):
             self._convert.decimal_point = ","
             return True
         for each, _ in open_columns:
             values = text.get(each.name, [])
             if each.type == pa.float64() and self._parse.delimiter == ";":
-                _refuse_doubtful_points(each.name, values)
+                cells.refuse_doubtful_points(each.name, values)
             elif each.type == pa.int64() and (code := dialect.first_code(values)):
                 self._warn(each.name, f"is read as integers, so {code!r} loses its form")
             elif each.type == pa.string():
                 reason = dialect.why_not_numbers(values, self._convert.decimal_point)
-                if reason and all(re.match(_COMMA_DECIMAL, value) for value in values):
-                    reason += f". If its commas mark decimals, pass {_DECIMAL_POINT}"
+                if reason and all(re.match(cells.COMMA_DECIMAL, value) for value in values):
+                    reason += f". If its commas mark decimals, pass {cells.DECIMAL_POINT}"
                 if reason:
                     self._warn(each.name, f"is read as text, since {reason}")
         if len(self._names) > 1 and all(name.startswith(" ") for name in self._names[1:]):
@@ -347,20 +342,7 @@ class CsvFile:
         as_text.strings_can_be_null = True
         with self._reader(as_text) as reader:
             text = reader.read_next_batch().column(reader.schema.names.index(name))
-        return _all_match(text, r"^\s*[-+]?\d+\s*$")
-
-    def _has_decimal_commas(self, strings: list[tuple[str, pa.Array]]) -> bool:
-        nulls = pa.array(self._convert.null_values, pa.string())
-        doubtful = None
-        for name, column in strings:
-            column = column.filter(pc.invert(pc.is_in(column, nulls)))
-            if _all_match(column, _COMMA_DECIMAL):
-                if not _all_match(column, _COMMA_THOUSANDS):
-                    return True
-                doubtful = name, column.filter(pc.match_substring(column, ","))[0].as_py()
-        if doubtful:
-            raise _doubtful_comma(*doubtful)
-        return False
+        return cells.all_match(text, r"^\s*[-+]?\d+\s*$")
 
     def _may_use_decimal_commas(self) -> bool:
         taken = self._parse.delimiter == "," or pa.float64() in self._schema.types
@@ -403,45 +385,6 @@ class CsvFile:
 
 def _without_lines(text: str, count: int) -> str:
     return "".join(io.StringIO(text, newline="").readlines()[count:]) if count else text
-
-
-def _doubtful_comma(name: str, value: str) -> UnreadableError:
-    return UnreadableError(
-        f"has {value!r} in the column {name!r}, where the comma may mark decimals or thousands. "
-        f"For decimals, pass {_DECIMAL_POINT}. To keep the text, pass "
-        f"{_COLUMN_TYPES.format(name, 'string')}."
-    )
-
-
-def _refuse_doubtful_points(name: str, values: Sequence[str]) -> None:
-    """Where semicolons divide the cells, 1.200 usually means twelve hundred."""
-    example = next((value for value in values if "." in value), None)
-    if example and all(re.fullmatch(_POINT_THOUSANDS, value) for value in values):
-        raise UnreadableError(
-            f"has {example!r} in the column {name!r}, where the point may mark decimals or "
-            f"thousands. For decimals, pass {_COLUMN_TYPES.format(name, 'float64')}; to keep the "
-            "text, write 'string' there."
-        )
-
-
-def _all_match(column: pa.Array, pattern: str) -> bool:
-    return bool(pc.all(pc.match_substring_regex(column, pattern)).as_py())
-
-
-def _blank_rows(batch: pa.RecordBatch) -> pa.Array:
-    if any(not c.null_count and c.type != pa.string() for c in batch.columns):
-        return pa.repeat(False, batch.num_rows)
-    blanks = (
-        pc.equal(pc.utf8_trim_whitespace(column), "").fill_null(True)
-        if column.type == pa.string()
-        else column.is_null()
-        for column in batch.columns
-    )
-    return functools.reduce(pc.and_, blanks)
-
-
-def _skip_if_blank(row: pacsv.InvalidRow) -> str:
-    return "error" if row.text.strip(" \t,;|\x1a") else "skip"
 
 
 def _advice(message: str) -> str:

@@ -384,14 +384,15 @@ def _read(
 ) -> Dataset:
     named = {name: others.pop(name, None) for name in _REMOTE_OPTIONS}
     extra = others.pop("ray_remote_args", None)
-    refuse(call, **others)
+    refuse(call, **{name: others.pop(name, None) for name in ("catalog", "meta_provider")})
+    refuse(call, **dict.fromkeys(others, True))  # Even a None may mean something, as header= does.
     compute = TaskPoolStrategy(optional_number(concurrency, "concurrency"))
     request = Request.parse(call, compute, extra, **named)
-    plan = Read(source, compute, request, _num_blocks(parallelism, override_num_blocks))
+    plan = Read(source, compute, request, requested_blocks(parallelism, override_num_blocks))
     return Dataset(plan, DataContext.get_current().copy())
 
 
-def _num_blocks(parallelism: int, override_num_blocks: int | None) -> int | None:
+def requested_blocks(parallelism: int, override_num_blocks: int | None) -> int | None:
     """`parallelism` is the older name, and -1 leaves the choice to us."""
     if override_num_blocks not in (None, -1):
         return whole_number(override_num_blocks, "override_num_blocks")

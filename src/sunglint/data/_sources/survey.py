@@ -24,6 +24,7 @@ logger = logging.getLogger("sunglint.data")
 FILE_OVERHEAD = 32 * 2**10
 """The bytes that could be read in the time that it takes to open a file."""
 _FILES_PER_TASK = 1000
+_SPANS_PER_TASK = 8
 
 
 class Survey(NamedTuple):
@@ -55,7 +56,8 @@ def take_survey(
 
     def inspect(units: Sequence[tuple[File, Span | None]]) -> list[Inspection | None]:
         sizes = [FILE_OVERHEAD + (s.stop - s.start if s else file.size) for file, s in units]
-        tasks = max(submitter.capacity.parallelism, len(units) // _FILES_PER_TASK)
+        work = sum(1 / (_SPANS_PER_TASK if span else _FILES_PER_TASK) for _, span in units)
+        tasks = max(submitter.capacity.parallelism, int(work))
         groups = group_evenly(units, sizes, tasks) if units else []
         calls = [(file_set.filesystem, file_format, group) for group in groups]
         found = submitter.run_each(_inspect, "InspectFiles", request, calls)

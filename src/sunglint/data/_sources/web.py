@@ -7,6 +7,7 @@ import http.client
 import io
 import shutil
 import tempfile
+import time
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -18,6 +19,8 @@ import pyarrow.fs as pafs
 
 from sunglint.core import uris
 
+_BUSY = (429, 500, 502, 503, 504)
+_PAUSES_S = (0.2, 1, 4)
 _TIMEOUT_S = 60
 """For a connection, and for each read from it."""
 
@@ -135,7 +138,7 @@ def _get(url: str, byte_range: str | None = None) -> http.client.HTTPResponse:
         request.add_unredirected_header("Authorization", f"Basic {token}")
     shown = uris.without_secrets(url)
     try:
-        response: http.client.HTTPResponse = urllib.request.urlopen(request, timeout=_TIMEOUT_S)
+        return _patiently(request)
     except urllib.error.HTTPError as error:
         error.close()
         if error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE and byte_range == "0-0":
@@ -148,4 +151,17 @@ def _get(url: str, byte_range: str | None = None) -> http.client.HTTPResponse:
         raise ConnectionError(
             f"{shown} did not answer: {getattr(error, 'reason', error)}"
         ) from None
-    return response
+
+
+def _patiently(request: urllib.request.Request) -> http.client.HTTPResponse:
+    """Ask again a few times if the server says that it is busy."""
+    pauses = list(_PAUSES_S)
+    while True:
+        try:
+            response: http.client.HTTPResponse = urllib.request.urlopen(request, timeout=_TIMEOUT_S)
+            return response
+        except urllib.error.HTTPError as error:
+            if error.code not in _BUSY or not pauses:
+                raise
+            error.close()
+        time.sleep(pauses.pop(0))
