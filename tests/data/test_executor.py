@@ -121,7 +121,10 @@ def test_releasing_shards_ends_the_pool_behind_them(eventually):
     blocks=st.integers(1, 9),
     budget=st.sampled_from([1, 10**6]),
     steps=st.lists(
-        st.tuples(st.sampled_from(["add", "odd", "twice", "pool", "limit"]), st.integers(1, 40)),
+        st.tuples(
+            st.sampled_from(["add", "odd", "twice", "pool", "limit", "union", "zip"]),
+            st.integers(1, 40),
+        ),
         max_size=5,
     ),
 )
@@ -134,9 +137,17 @@ def test_any_pipeline_gives_what_numpy_gives(rows, blocks, budget, steps):
     }
     dataset, expected = data.range(rows, override_num_blocks=blocks), np.arange(rows)
     dataset.context.execution_options.resource_limits.object_store_memory = budget
+    dataset.context.target_min_block_size = 64  # So that, with the least budget, tasks pause.
+    dataset.context.execution_no_progress_timeout_s = 60
     for name, number in steps:
         if name == "limit":
             dataset, expected = dataset.limit(number), expected[:number]
+        elif name == "union":
+            dataset, expected = dataset.union(data.range(number)), np.r_[expected, :number]
+        elif name == "zip":
+            dataset = dataset.zip(data.range(len(expected), override_num_blocks=number % 7 + 1))
+            dataset = dataset.map_batches(lambda batch: {"id": batch["id"] + batch["id_1"]})
+            expected = expected + np.arange(len(expected))
         else:
             fn = on("actors" if name == "pool" else "tasks", functions[name])
             dataset = dataset.map_batches(fn, batch_size=number if number < 20 else None)
