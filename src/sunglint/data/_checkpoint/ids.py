@@ -80,7 +80,7 @@ class IdLog:
         noted.ranges += self._stored(held) if held else []
 
     def _stored(self, parts: Sequence[pa.Array]) -> Iterator[IdRange]:
-        ordered = pc.run_end_encode(pa.concat_arrays(parts).sort()).values
+        ordered = pc.run_end_encode(_sorted(pa.concat_arrays(parts))).values
         for start in range(0, len(ordered), _IDS_PER_FILE):
             ids = ordered.slice(start, _IDS_PER_FILE)
             low, high = ids[0].as_py(), ids[-1].as_py()
@@ -132,6 +132,11 @@ class DoneIds:
                 f"The checkpoint's file {self.folder / file} is missing or damaged: {error} "
                 "To start again, delete the checkpoint and the output."
             ) from None
+
+
+def _sorted(ids: pa.Array) -> pa.Array:
+    """NumPy is many times faster than Arrow at sorting integers."""
+    return pa.array(np.sort(ids.to_numpy())) if pa.types.is_integer(ids.type) else ids.sort()
 
 
 def _is_in(ids: pa.Array, stored: pa.Array) -> NDArray[np.bool_]:
