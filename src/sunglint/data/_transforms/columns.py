@@ -247,7 +247,7 @@ class Blank(_ColumnStep):
 
     @property
     def name(self) -> str:
-        return f"Keep({_listed(sorted(self.kept))})"
+        return f"Keep({_listed(sorted(self.kept))})" if self.kept else "Count"
 
     def needs(self, wanted: Columns) -> Columns:
         return self.kept
