@@ -143,7 +143,7 @@ def test_a_shuffled_split_depends_on_its_seed_and_not_on_the_blocks():
 def test_a_function_that_cannot_be_pickled_is_named():
     lock = threading.Lock()
     with pytest.raises(TypeError, match=r"MapBatches\(<lambda>\) cannot be sent to a worker"):
-        data.range(1).map_batches(lambda batch: lock and batch).count()
+        data.range(1).map_batches(lambda batch: lock and batch).take_all()
 
 
 def test_a_dataset_can_be_read_inside_a_task():
