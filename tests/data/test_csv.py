@@ -91,6 +91,7 @@ def test_an_upper_case_extension_still_names_the_compression(read):
         ("a,b\n1,2\n3,4,5\n6,7\n", r"Expected 2 columns, got 3.*invalid_row_handler"),
         ('a,b\n1,"open\n2,x\n3,y\n', r"quote that is never closed.*quote_char"),
         ('a,b\n1,"5 inch\n2,x\n', r"quote that is never closed"),
+        ('{"a": 1, "b": 2}\n{"a": 3, "b": 4}\n', r"looks like JSON. Use read_json"),
         (CLEAN + CLEAN, r"repeats its header"),
         (b"PK\x03\x04rest", r"Excel workbook"),
     ],

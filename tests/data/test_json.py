@@ -155,6 +155,8 @@ def test_a_late_row_widens_every_block_of_its_file(blocks_of, monkeypatch):
 def test_rows_that_are_wrapped_in_an_object_are_pointed_out(read, caplog):
     assert read('{"data": [{"a": 1}]}').to_pylist() == [{"data": [{"a": 1}]}]
     assert "add .flat_map(lambda row: row['data'])" in caplog.text
+    assert read('{"x": {"0": 1, "1": 2}}').num_rows == 1
+    assert "pass orient='records'" in caplog.text
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)

@@ -213,6 +213,14 @@ def test_parquets_own_arguments_choose_rows_columns_and_types(years):
 
 
 @one_engine
+def test_an_empty_files_guessed_types_do_not_clash(tmp_path):
+    save(tmp_path / "a.parquet", {"x": np.array([])})
+    assert data.read_parquet(tmp_path).schema().types == [pa.float64()]
+    save(tmp_path / "b.parquet", {"x": ["text"]})
+    assert data.read_parquet(tmp_path).take_all() == [{"x": "text"}]
+
+
+@one_engine
 def test_parquet_bytes_become_tensors(tmp_path):
     arrays = np.arange(12, dtype=np.int16).reshape(2, 3, 2)
     save(tmp_path / "a.parquet", {"x": [array.tobytes() for array in arrays]})
@@ -273,8 +281,9 @@ def test_tasks_are_sized_by_decoded_images_and_not_by_their_files(tmp_path):
     ids=["not an image", "a cut image", "not an array", "a cut archive"],
 )
 def test_a_corrupt_file_is_named(tmp_path, read, name, content, message):
-    with pytest.raises((ValueError, OSError), match=f"{tmp_path / name} {message}"):
+    with pytest.raises((ValueError, OSError), match=f"{tmp_path / name} {message}") as caught:
         read(save(tmp_path / name, content).parent).take_all()
+    assert "Traceback" not in str(caught.value)
 
 
 @one_engine

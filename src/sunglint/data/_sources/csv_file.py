@@ -139,6 +139,11 @@ class CsvFile:
             # Arrow takes a first line with no ending for a cut one.
             self._content, self._read.encoding = f"{text}\n".encode(), "utf8"
 
+        if self._given.parse_options is None and re.match(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:', text):
+            raise UnreadableError(
+                "looks like JSON. Use read_json, or leave it out with file_extensions=. If it is "
+                f"CSV, pass {dialect.DELIMITER.format(',')}."
+            )
         skipped = self._read.skip_rows
         if declared := dialect.declared_delimiter(text):
             skipped = self._read.skip_rows = max(skipped, 1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -97,16 +96,23 @@ class FileFormat(abc.ABC):
             position += block.num_rows
 
 
-@contextlib.contextmanager
-def naming(path: str) -> Iterator[None]:
-    """Put the file's name, without credentials, into an error that comes from reading it."""
-    try:
-        yield
-    except UnreadableError as error:
-        raise ValueError(f"{uris.scrub(path)} {error}") from None
-    except (pa.ArrowInvalid, pa.ArrowKeyError, pa.ArrowNotImplementedError) as error:
-        raise ValueError(uris.scrub(f"{path} cannot be read: {error}")) from None
-    except OSError as error:
-        if type(error).__module__ != "builtins":
-            raise
-        raise type(error)(uris.scrub(f"{path} cannot be read: {error}")) from None
+class Naming:
+    """Puts a file's name, without credentials, into an error that comes from reading it.
+
+    It is a class so that contextlib's frames stay out of the traceback that the user is shown.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, UnreadableError):
+            raise ValueError(f"{uris.scrub(self._path)} {error}") from None
+        if isinstance(error, pa.ArrowInvalid | pa.ArrowKeyError | pa.ArrowNotImplementedError):
+            kind = ValueError
+        elif not (isinstance(error, OSError) and kind.__module__ == "builtins"):
+            return
+        raise kind(uris.scrub(f"{self._path} cannot be read: {error}")) from None

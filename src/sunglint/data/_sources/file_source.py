@@ -19,7 +19,7 @@ from sunglint.data._execution.submitter import Submitter
 from sunglint.data._plan.compute import Request
 from sunglint.data._plan.nodes import Partition, Summary
 from sunglint.data._plan.pushdown import Bounds, Pushdown
-from sunglint.data._sources.file_format import FileFormat, Fragment, naming
+from sunglint.data._sources.file_format import FileFormat, Fragment, Naming
 from sunglint.data._sources.file_shuffle import FileShuffleConfig, shuffled
 from sunglint.data._sources.files import REQUESTS_AT_ONCE, FileSet, group_evenly, is_local
 from sunglint.data._sources.memory import block_count
@@ -195,7 +195,7 @@ class Reading:
         return _fetched_ahead(self._scan, fragments)
 
     def _scan(self, fragment: Fragment) -> Iterator[tuple[int, Block]]:
-        with naming(fragment.path):
+        with Naming(fragment.path):
             yield from self.file_format.scan(self.filesystem, fragment, self.pushdown, self.schema)
 
 

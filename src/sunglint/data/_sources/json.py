@@ -105,7 +105,14 @@ def _widened(known: pa.Schema, found: pa.Schema) -> pa.Schema:
 
 
 def _tell_of_wrapped_rows(block: Block, path: str) -> None:
-    """An API's `{"data": [...]}` is one valid row, and is seldom meant as one."""
+    """An API's `{"data": [...]}`, or pandas' columns, are a valid row, but not meant as one."""
+    if block.schema and all(
+        pa.types.is_struct(t) and t.get_field_index("0") >= 0 for t in block.schema.types
+    ):
+        logger.warning(
+            "%s is read as one row. If pandas wrote it, pass orient='records' to to_json.",
+            uris.scrub(path),
+        )
     lists = [f for f in block.schema if pa.types.is_list(f.type)]
     tables = [f.name for f in lists if pa.types.is_struct(f.type.value_type)]
     if len(tables) == 1 and tables[0] in ("data", "records", "rows", "results", "items", "value"):

@@ -14,7 +14,7 @@ from sunglint.core import uris
 from sunglint.data._blocks.block import widen
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._plan.compute import Request
-from sunglint.data._sources.file_format import FileFormat, Fragment, Inspection, naming
+from sunglint.data._sources.file_format import FileFormat, Fragment, Inspection, Naming
 from sunglint.data._sources.files import File, FileSet, group_evenly, map_requests
 from sunglint.data._sources.path_columns import PathColumns
 from sunglint.data._sources.streams import Span
@@ -79,6 +79,10 @@ def take_survey(
     if not (sample and file_format.is_tabular):
         return Survey(None, fragments, False, frozenset())
     schemas = {file.path: each.schema for file, each in zip(sample, inspections, strict=True)}
+    filled = {fragment.path for fragment in fragments if fragment.rows}
+    for path in schemas.keys() - filled if filled else ():
+        # An empty file's types are often guesses: pandas makes an empty column float64.
+        schemas[path] = pa.schema((name, pa.null()) for name in schemas[path].names)
     schema, stored = _one_schema(schemas, file_format, path_columns)
     return Survey(schema, fragments, len(sample) == len(files), stored)
 
@@ -89,7 +93,7 @@ def _join(file_format: FileFormat, found: Sequence[Inspection | None]) -> Inspec
     parts = [part for part in found if part is not None]
     if len(parts) < len(found):
         return None
-    with naming(parts[0].fragments[0].path):
+    with Naming(parts[0].fragments[0].path):
         if (whole := file_format.join(parts)) is None:
             return None
     starts = itertools.accumulate((each.rows or 0 for each in whole.fragments), initial=0)
@@ -141,7 +145,7 @@ def _inspect(
     def inspect(unit: tuple[File, Span | None]) -> Inspection | None:
         file, span = unit
         try:
-            with naming(file.path):
+            with Naming(file.path):
                 return file_format.inspect(filesystem, file, span)
         except ValueError:
             if span is None:
