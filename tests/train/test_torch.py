@@ -225,10 +225,11 @@ def test_torch_trains_in_the_driver_and_leaves_it_as_it_was(shared_session, fit)
             train.report({"loss": loss})
         return network.weight.detach(), os.environ["WORLD_SIZE"], get_devices()
 
+    expected = weights_from_one_process()  # First, as torch's own imports set variables.
     before = dict(os.environ)
     for _ in range(2):
         weights, *rest = fit(loop, trainer=TorchTrainer, scaling={"num_workers": 0}).return_value
-        torch.testing.assert_close(weights, weights_from_one_process())
+        torch.testing.assert_close(weights, expected)
         assert rest == ["1", [torch.device("cpu")]]
         assert dict(os.environ) == before
         assert not distributed.is_initialized()
