@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -161,7 +162,8 @@ def resize(blocks: Iterable[Block], most_bytes: int) -> Iterator[Block]:
             yield from _joined(held)
             held, size = [], 0
         if nbytes > most_bytes * 1.5:
-            step = max(1, block.num_rows * most_bytes // nbytes)
+            even = math.ceil(block.num_rows / round(nbytes / most_bytes))
+            step = max(1, min(even, int(1.5 * most_bytes * block.num_rows / nbytes)))
             yield from (block.slice(start, step) for start in range(0, block.num_rows, step))
         else:
             held.append(block)

@@ -19,6 +19,7 @@ from sunglint.data._execution.submitter import Submitter
 from sunglint.data._plan.compute import Request, TaskPoolStrategy
 from sunglint.data._plan.nodes import Read, Source, Stored
 from sunglint.data._sources import memory
+from sunglint.data._sources.read_api import requested_blocks
 from sunglint.data.context import DataContext
 from sunglint.data.dataset import Dataset, MaterializedDataset
 
@@ -34,7 +35,7 @@ def range(
 ) -> Dataset:
     """The integers from 0 up to `n`, in the column "id"."""
     source = memory.RangeSource(whole_number(n, "n", least=0))
-    return _lazy(source, _num_blocks(parallelism, override_num_blocks), concurrency)
+    return _lazy(source, requested_blocks(parallelism, override_num_blocks), concurrency)
 
 
 def range_tensor(
@@ -50,7 +51,7 @@ def range_tensor(
         raise ValueError(f"shape must be a tuple, such as ({shape!r},).")
     sizes = tuple(whole_number(size, "Each size in shape") for size in shape)
     source = memory.RangeSource(whole_number(n, "n", least=0), sizes)
-    return _lazy(source, _num_blocks(parallelism, override_num_blocks), concurrency)
+    return _lazy(source, requested_blocks(parallelism, override_num_blocks), concurrency)
 
 
 def from_items(
@@ -59,14 +60,14 @@ def from_items(
     """One row for each item. A dict gives its columns; anything else is in the column "item"."""
     if isinstance(items, str | bytes | Mapping | pa.Table) or _is_frame(items):
         raise TypeError(f"from_items takes a list of rows, not a {type(items).__name__}.")
-    count = _num_blocks(parallelism, override_num_blocks)
+    count = requested_blocks(parallelism, override_num_blocks)
     block = batches.from_rows([i if isinstance(i, Mapping) else {"item": i} for i in items])
     return _stored([block], count or memory.block_count(block.nbytes, _submitter()))
 
 
 def from_pandas(dfs: Any, override_num_blocks: int | None = None) -> MaterializedDataset:
     """The rows of a DataFrame, or of a list of them. An index is left out."""
-    count = _num_blocks(-1, override_num_blocks)
+    count = requested_blocks(-1, override_num_blocks)
     return _stored([_from_frame(frame) for frame in _listed(dfs)], count)
 
 
@@ -77,7 +78,7 @@ def from_numpy(ndarrays: NDArray[Any] | list[NDArray[Any]]) -> MaterializedDatas
 
 def from_arrow(tables: Any, *, override_num_blocks: int | None = None) -> MaterializedDataset:
     """The rows of an Arrow table, or of the bytes of an Arrow stream, or of a list of either."""
-    count = _num_blocks(-1, override_num_blocks)
+    count = requested_blocks(-1, override_num_blocks)
     return _stored([_from_table(table) for table in _listed(tables)], count)
 
 
@@ -137,7 +138,7 @@ def from_huggingface(
 
     Images and audio come as they are stored, as dicts of "bytes" and "path".
     """
-    count = _num_blocks(parallelism, override_num_blocks)
+    count = requested_blocks(parallelism, override_num_blocks)
     datasets = sys.modules.get("datasets")
     if isinstance(dataset, Mapping):
         raise TypeError(f"from_huggingface takes one split. Choose one of {list(dataset)} first.")
@@ -218,10 +219,3 @@ def _stored(blocks: list[Block], count: int | None = None) -> MaterializedDatase
 def _lazy(source: Source, count: int | None = None, concurrency: int | None = None) -> Dataset:
     compute = TaskPoolStrategy(optional_number(concurrency, "concurrency"))
     return Dataset(Read(source, compute, num_blocks=count), DataContext.get_current().copy())
-
-
-def _num_blocks(parallelism: int, override_num_blocks: int | None) -> int | None:
-    """`parallelism` is the older name, and -1 leaves the choice to us."""
-    if override_num_blocks not in (None, -1):
-        return whole_number(override_num_blocks, "override_num_blocks")
-    return None if parallelism == -1 else whole_number(parallelism, "parallelism")
