@@ -264,6 +264,25 @@ def test_ids_that_cannot_tell_rows_apart_are_refused(tmp_path, ids, message):
         checkpointed(data.from_arrow(pa.table({"id": ids})), tmp_path).write_csv(tmp_path / "out")
 
 
+@in_session
+@pytest.mark.parametrize("copies", [1, 3])
+def test_an_id_that_repeats_in_another_file_fails_a_resumed_job(tmp_path, copies):
+    def job(**files):
+        for name, ids in files.items():
+            pq.write_table(pa.table({"id": ids}), tmp_path / f"{name}.parquet")
+        rows = data.read_parquet(tmp_path / "*.parquet")
+        rows.context.target_max_block_size = 16
+        if copies > 1:
+            rows = rows.flat_map(lambda row: [row] * copies).map_batches(lambda b: b, num_cpus=0.5)
+        checkpointed(rows, tmp_path, delete_checkpoint_on_success=False).write_csv(tmp_path / "out")
+
+    job(a=[1, 2, 3])
+    job(b=[4])
+    assert data.read_csv(tmp_path / "out").count() == 4 * copies
+    with pytest.raises(InvalidCheckpointingConfig, match="'id' is not unique: 4 rows are commit"):
+        job(c=[2])
+
+
 @pytest.mark.parametrize("kind", [pa.int64(), pa.string()], ids=str)
 def test_stored_ids_are_found_exactly_whatever_their_order(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(id_files, "_IDS_PER_FILE", 50)
@@ -273,6 +292,6 @@ def test_stored_ids_are_found_exactly_whatever_their_order(tmp_path, monkeypatch
     list(id_files.IdLog(folder, "id").noting(blocks, noted := id_files.TaskIds()))
     asked = rng.permutation(np.arange(-600, 600))
     ids = id_files.ids_of(pa.table({"id": pa.array(asked).cast(kind)}), "id")
-    found = id_files.DoneIds(folder, noted.ranges).among(ids)
+    found = id_files.DoneIds(folder, noted.ranges, noted.count).among(ids)
     np.testing.assert_array_equal(found, np.isin(asked, done))
     assert len(folder.names()) == (6 if kind == pa.int64() else 8)

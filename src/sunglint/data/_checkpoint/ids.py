@@ -6,6 +6,7 @@ and a range of integers with no gap needs no file at all.
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -41,6 +42,14 @@ class TaskIds:
     ranges: list[IdRange] = field(default_factory=list)
     first: Id | None = None
     last: Id | None = None
+    count: int = 0
+    """How many input rows they stand for. Rows made from one share its id, and are neighbours."""
+
+
+def count_inputs(tasks: Sequence[TaskIds]) -> int:
+    """How many input rows consecutive tasks wrote. Two tasks may share the rows made from one."""
+    shared = sum(one.last == other.first for one, other in itertools.pairwise(tasks) if one.count)
+    return sum(task.count for task in tasks) - shared
 
 
 def ids_of(block: Block, column: str) -> pa.Array:
@@ -71,7 +80,9 @@ class IdLog:
         for block in blocks:
             if block.num_rows:
                 held.append(ids := ids_of(block, self.column))
-                noted.first = ids[0].as_py() if noted.first is None else noted.first
+                first, changes = ids[0].as_py(), pc.not_equal(ids[:-1], ids[1:]).true_count
+                noted.count += changes + (first != noted.last)
+                noted.first = first if noted.first is None else noted.first
                 noted.last = ids[-1].as_py()
                 if sum(map(len, held)) >= _IDS_PER_FILE:
                     noted.ranges += self._stored(held)
@@ -99,6 +110,8 @@ class IdLog:
 class DoneIds:
     folder: Location
     ranges: Sequence[IdRange]
+    count: int
+    """How many input rows were committed."""
 
     def among(self, ids: pa.Array) -> NDArray[np.bool_]:
         """Which of `ids` have been committed."""

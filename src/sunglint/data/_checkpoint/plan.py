@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from sunglint.core.storage.location import Location
 from sunglint.data._blocks.block import Block
 from sunglint.data._checkpoint.ids import DoneIds, ids_of
+from sunglint.data._execution import task
 from sunglint.data._plan.compute import Request, TaskPoolStrategy
 from sunglint.data._plan.nodes import Map, Node, Read, Stored, name_of
 from sunglint.data._plan.step import Columns, Step
@@ -107,14 +108,39 @@ class Resumable:
             yield group
 
 
+class _Skipped(NamedTuple):
+    rows: int
+
+
+@dataclass
+class _SkipCount(Listener):
+    """A task sees few ids. A repeat in another's shows as more rows skipped than were written."""
+
+    step: SkipDone
+    rows: int = 0
+
+    def receive(self, note: Any) -> None:
+        self.rows += note.rows if isinstance(note, _Skipped) else 0
+        if self.rows > (done := self.step.done).count:
+            raise InvalidCheckpointingConfig(
+                f"The id column {self.step.column!r} is not unique: {done.count:,} rows are "
+                f"committed, and at least {self.rows:,} rows of the input have their ids. Going on "
+                f"would lose rows. Delete {done.folder.parent} and the output, and name a unique "
+                "column or use generated_id_column."
+            )
+
+
 @dataclass(frozen=True)
-class SkipDone(Step):
+class SkipDone(AttendedStep):
     column: str
     done: DoneIds
     name = "SkipCheckpointed"
 
     def needs(self, wanted: Columns) -> Columns:
         return None if wanted is None else wanted | {self.column}
+
+    def opened(self) -> tuple[Step, Listener]:
+        return self, _SkipCount(self)
 
     def apply(self, blocks: Iterable[Block], context: DataContext) -> Iterator[Block]:
         for block in blocks:
@@ -127,8 +153,10 @@ class SkipDone(Step):
                     f"The id column {self.column!r} has {repeated!r} more than once, so a resumed "
                     "job could lose rows. Name a unique column, or use generated_id_column."
                 )
-            done = self.done.among(ids)
-            yield block.filter(~done) if done.any() else block
+            if (done := self.done.among(ids)).any():
+                task.report(_Skipped(int(done.sum())))
+                block = block.filter(~done)
+            yield block
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ import msgspec
 from sunglint.core.storage.local_files import PARTIAL
 from sunglint.core.storage.location import Location
 from sunglint.core.storage.lock import take_lock
-from sunglint.data._checkpoint.ids import DoneIds, IdLog, IdRange
+from sunglint.data._checkpoint.ids import DoneIds, IdLog, IdRange, count_inputs
 from sunglint.data._sinks.transaction import Transaction, contents, delete, find, for_each
 from sunglint.data.checkpoint import CheckpointConfig, InvalidCheckpointingConfig
 
@@ -58,6 +58,7 @@ class _State(_Versioned, frozen=True):
 class _Commit(msgspec.Struct, frozen=True):
     files: list[str]
     ids: list[IdRange]
+    inputs: int
     rows: int
     next_task: int
 
@@ -77,6 +78,7 @@ class Checkpoint:
         self._output = output
         self._state = _State(_VERSION, job)
         self._ranges: list[IdRange] = []
+        self._inputs = 0
         self._commits = 0
         self.place.make_folder()
         try:
@@ -89,7 +91,7 @@ class Checkpoint:
 
     @property
     def done(self) -> DoneIds:
-        return DoneIds(self.id_log.folder, tuple(self._ranges))
+        return DoneIds(self.id_log.folder, tuple(self._ranges), self._inputs)
 
     @property
     def finished(self) -> bool:
@@ -135,6 +137,7 @@ class Checkpoint:
         commit = _Commit(
             files=[file.name for file in files],
             ids=[each for report in reports for each in report.ids.ranges],
+            inputs=count_inputs([report.ids for report in reports]),
             rows=sum(report.rows for report in reports),
             next_task=reports[-1].task_index + 1,
         )
@@ -195,6 +198,7 @@ class Checkpoint:
         commits = for_each(self.place, self._load_commit, range(count))
         self._commits = count
         self._ranges = [each for commit in commits for each in commit.ids]
+        self._inputs = sum(commit.inputs for commit in commits)
         self.next_task = commits[-1].next_task if commits else 0
         rows = sum(commit.rows for commit in commits)
         logger.info("Resuming from %s, where %s rows are committed.", self.place, f"{rows:,}")
