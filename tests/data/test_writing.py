@@ -1,5 +1,6 @@
 """What each writer writes, and that it reads back equal."""
 
+import contextlib
 import datetime
 import decimal
 import gzip
@@ -161,7 +162,8 @@ def test_text_formats_read_back_equal(tmp_path, kind):
     (file,) = tmp_path.iterdir()
     assert file.name.endswith(f".{kind}.gz")
     assert gzip.decompress(file.read_bytes())
-    assert repr(read(tmp_path).take_all()) == repr(AWKWARD.to_pylist())
+    expected = finite(AWKWARD.to_pylist()) if kind == "json" else AWKWARD.to_pylist()
+    assert repr(read(tmp_path).take_all()) == repr(expected)
 
 
 @embedded
@@ -177,7 +179,12 @@ def test_text_formats_take_their_libraries_options(tmp_path):
 
 def json_rows(table):
     json_sink._write_lines(table, file := io.BytesIO())
-    return [json.loads(line) for line in file.getvalue().splitlines()]
+    return [json.loads(line, parse_constant=pytest.fail) for line in file.getvalue().splitlines()]
+
+
+def finite(rows):
+    """With null for the numbers that JSON lacks."""
+    return json.loads(json.dumps(rows), parse_constant=lambda name: None)
 
 
 def nullable(values):
@@ -201,7 +208,7 @@ def test_json_lines_hold_exactly_the_values_of_any_slice(rows):
     types = [pa.uint64(), pa.list_(pa.float64()), pa.struct({"d": pa.string()})]
     table = pa.Table.from_pylist(rows, pa.schema(zip(['a"\n', "b", "c"], types, strict=True)))
     for part in (table, table[1:]):
-        assert repr(json_rows(part)) == repr(part.to_pylist())
+        assert repr(json_rows(part)) == repr(finite(part.to_pylist()))
 
 
 def test_json_has_a_form_for_times_tensors_categories_and_maps():
@@ -209,11 +216,11 @@ def test_json_has_a_form_for_times_tensors_categories_and_maps():
         "time": [datetime.datetime(2024, 1, 2, 3, 4, 5, 6)],
         "day": [datetime.date(2024, 1, 2)],
         "price": [decimal.Decimal("1.25")],
-        "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.array([[[1, 2], [3, 4]]])),
+        "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.array([[[1, 2], [3, np.nan]]])),
         "kind": pa.array(["a"]).dictionary_encode(),
         "map": pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int8())),
     }
-    expected = ["2024-01-02T03:04:05.000006", "2024-01-02", 1.25, [[1, 2], [3, 4]], "a"]
+    expected = ["2024-01-02T03:04:05.000006", "2024-01-02", 1.25, [[1, 2], [3, None]], "a"]
     expected.append([{"key": "k", "value": 1}])
     assert json_rows(pa.table(row)) == [dict(zip(row, expected, strict=True))]
 
@@ -402,3 +409,24 @@ def test_a_write_that_cannot_be_made_says_why(tmp_path, call, arguments, message
     with pytest.raises(ValueError, match=message):
         getattr(dataset, f"write_{call}")(tmp_path / "out", **arguments)
     assert os.listdir(tmp_path) == []
+
+
+@embedded
+@in_session
+def test_columns_in_another_order_never_reach_a_database_unnoticed(tmp_path):
+    def connect():
+        return sqlite3.connect(tmp_path / "db", timeout=60)
+
+    def swapping(batch):
+        return {"b": [2], "a": [1]} if batch["id"][0] else {"a": [1], "b": [2]}
+
+    def write(blocks):
+        rows = data.range(2, override_num_blocks=blocks).map_batches(swapping, batch_size=1)
+        rows.write_sql("INSERT INTO t VALUES (?, ?)", connect)
+
+    with contextlib.closing(connect()) as database:
+        database.execute("CREATE TABLE t (a, b)")
+        write(blocks=1)
+        assert database.execute("SELECT * FROM t").fetchall() == [(1, 2), (1, 2)]
+    with pytest.raises(ValueError, match=r"columns \['a', 'b'\] while others have \['b', 'a'\]"):
+        write(blocks=2)

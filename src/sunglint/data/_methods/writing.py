@@ -112,8 +112,8 @@ class WritingMethods(DatasetBase):
     ) -> None:
         """Write JSON Lines files into the folder `path`. They appear once all have been written.
 
-        Numbers are exact, and times are ISO 8601. With any `pandas_json_args`, the files are
-        written by `DataFrame.to_json` instead, which rounds floats and writes NaN as null.
+        Numbers are exact, NaN and the infinities become null, and times are ISO 8601. With any
+        `pandas_json_args`, the files are written by `DataFrame.to_json`, which rounds floats.
         """
         layout = Layout(_least_rows(min_rows_per_file, num_rows_per_file))
         files = _files(filesystem, try_create_dir, arrow_open_stream_args, filename_provider, mode)

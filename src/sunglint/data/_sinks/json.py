@@ -1,7 +1,7 @@
 """Writes JSON Lines, a column at a time, with every number exact.
 
-NaN and the infinities are written bare, as Python's json writes and reads them. pandas
-rounds floats to ten places and writes NaN as null, so it is used only when given options.
+JSON has no NaN or infinity, so they become null. pandas rounds floats, so it is used only when
+given options.
 """
 
 from __future__ import annotations
@@ -116,7 +116,7 @@ def _floats(array: pa.Array) -> pa.Array:
         bare = pc.and_(whole, pc.utf8_is_digit(pc.utf8_ltrim(text, "-")))
         text = pc.if_else(bare, _joined(text, ".0"), text)
     if pc.all(pc.is_finite(array)).as_py() is False:
-        text = pc.replace_substring(pc.replace_substring(text, "inf", "Infinity"), "nan", "NaN")
+        text = pc.if_else(pc.is_finite(array), text, None)
     return text
 
 
@@ -149,8 +149,14 @@ def _through_python(array: pa.Array, name: str) -> pa.Array:
             "Convert or drop it, or use write_parquet."
         )
 
+    def encode(value: object) -> str:
+        text = encoder.encode(value)
+        if "NaN" in text or "Infinity" in text:
+            return encoder.encode(json.loads(text, parse_constant=lambda _: None))
+        return text
+
     values = BlockAccessor.for_block(pa.table({name: array})).to_numpy(name)
-    encode = json.JSONEncoder(default=plain, ensure_ascii=False, separators=(",", ":")).encode
+    encoder = json.JSONEncoder(default=plain, ensure_ascii=False, separators=(",", ":"))
     return pa.array(map(encode, values), _TEXT)
 
 
