@@ -201,6 +201,20 @@ def test_numbers_that_had_to_stay_text_are_warned_of(read, caplog, odd):
     assert f"the column 'v' is read as text, since {text!r}" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("last", "advice"),
+    [
+        ("Total,12.75,1203\n,,", "row['name'] != 'Total'"),
+        (",GRAND TOTAL:,1203", "row['price'] != 'GRAND TOTAL:'"),
+        ("Total Recall,1,2", None),
+        ("Total,1,2\nEve,1,2", None),
+    ],
+)
+def test_a_last_row_of_totals_is_kept_and_warned_of(read, caplog, last, advice):
+    assert read(f"{CLEAN}{last}\n").num_rows > len(ROWS)
+    assert advice in caplog.text if advice else not caplog.text
+
+
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(
     texts=st.lists(st.text(' ab,;\t|"\né', max_size=6).map("x{}".format), min_size=1, max_size=6),
@@ -212,6 +226,11 @@ def test_any_text_survives_any_delimiter(read, texts, delimiter):
 
     lines = [f"n{delimiter}text", *(f"{n}{delimiter}{cell(t)}" for n, t in enumerate(texts))]
     assert read("\n".join(lines)).to_pydict() == {"n": list(range(len(texts))), "text": texts}
+
+
+def test_a_word_far_below_the_first_numbers_is_warned_of(read, caplog):
+    assert read("k,v\n" + "a,1\n" * 2000 + "b,NA\nc,oops\n")["v"][-1].as_py() == "oops"
+    assert "the column 'v' is read as text, since 'oops'" in caplog.text
 
 
 def test_a_title_that_could_be_the_header_is_not_skipped_in_silence(read, caplog):

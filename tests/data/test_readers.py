@@ -18,7 +18,7 @@ import pytest
 from sunglint import data
 from sunglint.data._plan.nodes import TASK_BYTES
 from sunglint.data._plan.pushdown import Pushdown
-from sunglint.data._sources import streams, untyped
+from sunglint.data._sources import streams
 from sunglint.data.block import BlockMetadata
 from sunglint.data.datasource import FileBasedDatasource, Partitioning, PathPartitionFilter
 from sunglint.data.expressions import col
@@ -50,6 +50,11 @@ def partitions_of(dataset, source=None):
 def really_read(dataset, source):
     """What a source gives, before any step of the plan has seen it."""
     return pa.concat_tables(b for each in partitions_of(dataset, source) for b in each.read())
+
+
+def npy(array):
+    np.save(content := io.BytesIO(), array)
+    return content.getvalue()
 
 
 def picture(mode, height, width, form="PNG"):
@@ -154,14 +159,49 @@ def test_a_large_file_read_in_spans_equals_the_file_read_whole(tmp_path, monkeyp
 
 @one_engine
 @pytest.mark.parametrize("inspected", [2**20, 1], ids=["all inspected", "the first inspected"])
-def test_json_files_that_clash_name_the_file_the_column_and_both_types(
-    tmp_path, monkeypatch, inspected
-):
-    monkeypatch.setattr(untyped, "_INSPECTED_BYTES", inspected)
+def test_json_files_that_clash_name_the_file_the_column_and_both_types(tmp_path, inspected):
     save(tmp_path / "a.json", '{"x": 1}')
     save(tmp_path / "b.json", '{"x": "one"}')
+    (dataset := data.read_json(tmp_path)).context.type_inference_bytes = inspected
     with pytest.raises(ValueError, match=r"'x' has types.*b\.json: int64 and string"):
-        data.read_json(tmp_path).take_all()
+        dataset.take_all()
+
+
+@one_engine
+@pytest.mark.parametrize(
+    ("kind", "first", "late", "message"),
+    [
+        ("csv", "x\n1\n", "x\n0.5\n", r"'x' is double in .*b\.csv, and int64 in the first"),
+        ("csv", "x,y\n1,\n", "x,y\n1,hi\n", r"'y' is string in .*b\.csv, and null in the first"),
+        ("json", '{"x": 1}', '{"y": 2}', r"'y' is int64 in .*b\.json, and missing in the first"),
+    ],
+)
+def test_a_file_past_those_that_gave_the_types_cannot_change_the_schema_midway(
+    tmp_path, kind, first, late, message
+):
+    save(tmp_path / "in" / f"a.{kind}", first)
+    save(tmp_path / "in" / f"b.{kind}", late)
+    (dataset := getattr(data, f"read_{kind}")(tmp_path / "in")).context.type_inference_bytes = 1
+    for use in (
+        dataset.take_all,
+        dataset.to_pandas,
+        lambda: list(dataset.iter_batches(batch_size=1)),
+        lambda: dataset.write_parquet(tmp_path / "out"),
+    ):
+        with pytest.raises(ValueError, match=f"{message}.*type_inference_bytes = None"):
+            use()
+    dataset.context.type_inference_bytes = None
+    one, other = dataset.iter_batches(batch_size=1, batch_format="pyarrow")
+    assert one.schema == other.schema
+
+
+@one_engine
+def test_later_files_that_are_narrower_or_in_new_folders_take_the_schema(tmp_path):
+    save(tmp_path / "a.csv", "x,y\n0.5,hi\n")
+    save(tmp_path / "k=v" / "b.csv", "x\n1\n")
+    (dataset := data.read_csv(tmp_path)).context.type_inference_bytes = 1
+    expected = [{"x": 0.5, "y": "hi", "k": None}, {"x": 1.0, "y": None, "k": "v"}]
+    assert repr(dataset.take_all()) == repr(expected)
 
 
 @pytest.fixture
@@ -210,6 +250,26 @@ def test_parquets_own_arguments_choose_rows_columns_and_types(years):
     hashes = column(data.read_parquet(years, columns=["id"], include_row_hash=True), "row_hash")
     later = data.read_parquet(years, include_row_hash=True).filter(expr=col("id") > 7)
     assert (len(set(hashes)), column(later, "row_hash")) == (12, hashes[8:])
+
+
+@one_engine
+def test_a_schema_gives_folders_their_types_too(years):
+    dataset = data.read_parquet(years, schema=pa.schema({"id": pa.int8(), "year": pa.int16()}))
+    assert dataset.schema().types == [pa.int8(), pa.int16()]
+    assert dataset.filter(expr=col("year") > 2023).take(1) == [{"id": 6, "year": 2024}]
+    with pytest.raises(ValueError, match=r"'year' of .*year=2023.* does not fit schema="):
+        data.read_parquet(years, schema=pa.schema({"year": pa.int8()})).count()
+
+
+@one_engine
+@pytest.mark.parametrize("pattern", ["", "*/*.parquet", "**/*"])
+def test_a_link_to_a_missing_file_is_not_passed_over(years, pattern):
+    (years / "year=2023" / "notes.txt").symlink_to("gone")
+    assert data.read_parquet(years / pattern).count() == 12
+    (years / "year=2023" / "b.parquet").symlink_to("gone")
+    with pytest.raises(FileNotFoundError, match=r"b\.parquet links to gone, which is missing"):
+        data.read_parquet(years / pattern).count()
+    assert data.read_parquet(years / pattern, ignore_missing_paths=True).count() == 12
 
 
 @one_engine
@@ -276,9 +336,20 @@ def test_tasks_are_sized_by_decoded_images_and_not_by_their_files(tmp_path):
         (data.read_images, "a.png", b"<html>", "is not an image"),
         (data.read_images, "a.jpg", picture("RGB", 99, 99, "JPEG")[:-30], "cannot be decoded"),
         (data.read_numpy, "a.npy", b"<html>", "cannot be read as a .npy file"),
+        (data.read_numpy, "a.NPY", npy([1, 2])[:-1], "cannot be read .* ends before"),
+        (data.read_numpy, "a.npy", npy([1]) + npy([2]), "cannot be read .* more follows"),
+        (data.read_parquet, "a.PARQUET", b"", "cannot be read as Parquet"),
         (data.read_binary_files, "a.gz", gzip.compress(b"abc" * 99)[:-9], "cannot be read"),
     ],
-    ids=["not an image", "a cut image", "not an array", "a cut archive"],
+    ids=[
+        "not an image",
+        "a cut image",
+        "not an array",
+        "a cut array",
+        "two arrays",
+        "no bytes",
+        "a cut archive",
+    ],
 )
 def test_a_corrupt_file_is_named(tmp_path, read, name, content, message):
     with pytest.raises((ValueError, OSError), match=f"{tmp_path / name} {message}") as caught:

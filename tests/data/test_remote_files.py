@@ -12,6 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from sunglint import data
+from sunglint.core.storage.location import Location
+from sunglint.data.checkpoint import CheckpointConfig
+from sunglint.util import state
 
 pytestmark = pytest.mark.usefixtures("shared_session")
 one_engine = pytest.mark.parametrize("engine", ["embedded"], indirect=True)
@@ -114,3 +117,36 @@ def test_a_web_servers_errors_name_the_address_and_never_the_secret(address, nam
     assert f"/whole/{name}" in text
     assert cause in text
     assert "hunter2" not in text
+
+
+def test_no_credential_reaches_the_history_the_logs_or_a_checkpoint(
+    s3, address, tmp_path, eventually, caplog
+):
+    def fail(row):
+        raise ZeroDivisionError
+
+    out, saved, web = s3.new_uri(), s3.new_uri(), data.read_csv(address("whole/a.csv.gz"))
+    web.context.checkpoint_config = CheckpointConfig(
+        None, saved, generated_id_column="row", delete_checkpoint_on_success=False
+    )
+    web.write_parquet(out)
+    web.context.checkpoint_config = None
+    said = []
+    for dataset in (data.read_parquet(out), web, data.read_text(address("whole/cut.txt"))):
+        (dataset := dataset.map(fail)).set_name(tmp_path.name)
+        with pytest.raises((ZeroDivisionError, OSError)) as caught:
+            dataset.write_csv(s3.new_uri())
+        said += [repr(dataset), repr(dataset.context), *traceback.format_exception(caught.value)]
+
+    def recorded():
+        events = state.list_events(limit=100_000)
+        ours = [e["fields"] for e in events if e["kind"] == "data.state"]
+        failed = [e for e in ours if (e["name"], e["state"]) == (tmp_path.name, "FAILED")]
+        return len(failed) == 3 and repr(events)
+
+    kept = Location.parse(saved)
+    said += [repr((kept / name).read()) for name, size in kept.tree().items() if size]
+    said += [eventually(recorded), repr(state.list_tasks(detail=True, limit=100_000)), caplog.text]
+    said += [repr(data.read_parquet(out).take_all())]
+    assert "/whole/cut.txt" in eventually(recorded)
+    assert [text for text in said if "hunter2" in text or s3.secret_key in text] == []

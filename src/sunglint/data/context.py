@@ -90,6 +90,8 @@ class DataContext(_Settings):
     enable_arrow_backed_pandas_conversion: bool = True
     checkpoint_config: CheckpointConfig | None = None
     """With this, a write that was cut short goes on from where it was."""
+    type_inference_bytes: int | None = 2**30
+    """How much of a read's CSV or JSON files is parsed first, for their types. None is all."""
     enable_progress_bars: bool = True
     enable_optimizer: bool = True
     """With False, each call runs as an operator of its own, as it was written."""
@@ -132,6 +134,8 @@ class DataContext(_Settings):
         Selector.parse(options.label_selector)
         if self.target_max_block_size is not None:
             whole_number(self.target_max_block_size, "target_max_block_size")
+        if self.type_inference_bytes is not None:
+            whole_number(self.type_inference_bytes, "type_inference_bytes")
         for name, amount in self._limits.items():
             check_amount(amount, f"resource_limits.{name}")
         if self.execution_no_progress_timeout_s != -1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,12 +11,16 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.fs as pafs
 
+from sunglint.core import uris
 from sunglint.data._blocks.block import Block, widen
+from sunglint.data._sources.csv_cells import total_label
 from sunglint.data._sources.csv_file import CsvFile, CsvOptions
 from sunglint.data._sources.file_format import Fragment, Inspection
 from sunglint.data._sources.files import File
 from sunglint.data._sources.streams import Span
 from sunglint.data._sources.untyped import UntypedFormat
+
+logger = logging.getLogger("sunglint.data")
 
 
 class _Settled(NamedTuple):
@@ -43,7 +48,10 @@ class CsvFormat(UntypedFormat):
         # A whole file's warnings come when it is read. By then, a span's types are no longer open.
         csv = CsvFile(self.options, filesystem, file.path, span is not None and not span.start)
         rows, schema = 0, pa.schema([])
-        for block in csv.blocks(span):
+        blocks = csv.blocks(span)
+        if span is not None and span.stop == file.size:
+            blocks = _telling_of_totals(blocks, file.path)
+        for block in blocks:
             rows, schema = rows + block.num_rows, block.schema
         if span is None:
             return Inspection(schema, [Fragment(file.path, file.size, rows)])
@@ -66,7 +74,21 @@ class CsvFormat(UntypedFormat):
     def read(self, filesystem: pafs.FileSystem, fragment: Fragment) -> Iterator[Block]:
         csv = CsvFile(self.options, filesystem, fragment.path, warns=fragment.part is None)
         if fragment.part is None:
-            return csv.blocks()
+            return _telling_of_totals(csv.blocks(), fragment.path)
         span, schema, decimal_point = fragment.part
         csv.settle(schema, decimal_point)
         return csv.blocks(span)
+
+
+def _telling_of_totals(blocks: Iterator[Block], path: str) -> Iterator[Block]:
+    """A last row of totals has the types of the others, and would double every sum."""
+    last = None
+    for block in blocks:
+        last = block[-1:] if block.num_rows else last
+        yield block
+    if last is not None and (label := total_label(last)):
+        logger.warning(
+            "%s ends in a row that looks like the total of the others, and is read as data. "
+            "To leave it out, add .filter(lambda row: row[%r] != %r).",
+            *(uris.scrub(path), *label),
+        )

@@ -17,6 +17,8 @@ DECIMAL_POINT = "convert_options=pyarrow.csv.ConvertOptions(decimal_point=',')"
 
 COMMA_DECIMAL = r"^\s*([-+]?\d+(,\d+)?([eE][-+]?\d+)?)?\s*$"
 COMMA_THOUSANDS = r"^\s*([-+]?([1-9]\d{0,2}(,\d{3})*|0))?\s*$"
+_ANY_NUMBER = r"^\s*[-+]?\d*[.,]?\d+([eE][-+]?\d+)?\s*$"
+_TOTAL = re.compile(r"(grand |sub-? ?)?totals?:?|gesamt|summe", re.IGNORECASE)
 _POINT_THOUSANDS = r"[-+]?[1-9]\d{0,2}(\.\d{3})?|0"
 
 
@@ -53,6 +55,15 @@ def refuse_doubtful_points(name: str, values: Sequence[str]) -> None:
         )
 
 
+def late_word(sample: Sequence[str], column: pa.Array, null_values: Sequence[str]) -> list[str]:
+    """In a text column that begins with numbers alone, the first value that is not one."""
+    if not (sample and all(re.match(_ANY_NUMBER, value) for value in sample)):
+        return []
+    is_null = pc.is_in(column, pa.array(null_values, pa.string()))
+    words = column.filter(pc.invert(pc.or_(is_null, pc.match_substring_regex(column, _ANY_NUMBER))))
+    return list(words[:1].to_pylist())
+
+
 def all_match(column: pa.Array, pattern: str) -> bool:
     return bool(pc.all(pc.match_substring_regex(column, pattern)).as_py())
 
@@ -67,6 +78,15 @@ def blank_rows(batch: pa.RecordBatch) -> pa.Array:
         for column in batch.columns
     )
     return functools.reduce(pc.and_, blanks)
+
+
+def total_label(last: pa.Table) -> tuple[str, str] | None:
+    """The column and the word by which a spreadsheet marks this row as the sum of the others."""
+    cells = ((name, cell[0].as_py()) for name, cell in zip(last.column_names, last, strict=True))
+    filled = ((name, value) for name, value in cells if value not in (None, ""))
+    name, value = next(filled, ("", ""))
+    is_label = isinstance(value, str) and _TOTAL.fullmatch(value.strip())
+    return (name, value) if is_label and next(filled, None) else None
 
 
 def skip_if_blank(row: pacsv.InvalidRow) -> str:

@@ -323,13 +323,14 @@ class CsvFile:
         ):
             self._convert.decimal_point = ","
             return True
-        for each, _ in open_columns:
+        for each, column in open_columns:
             values = text.get(each.name, [])
             if each.type == pa.float64() and self._parse.delimiter == ";":
                 cells.refuse_doubtful_points(each.name, values)
             elif each.type == pa.int64() and (code := dialect.first_code(values)):
                 self._warn(each.name, f"is read as integers, so {code!r} loses its form")
             elif each.type == pa.string():
+                values += cells.late_word(values, column, self._convert.null_values)
                 reason = dialect.why_not_numbers(values, self._convert.decimal_point)
                 if reason and all(re.match(cells.COMMA_DECIMAL, value) for value in values):
                     reason += f". If its commas mark decimals, pass {cells.DECIMAL_POINT}"

@@ -52,8 +52,11 @@ class FileFormat(abc.ABC):
     tasks_per_cpu: ClassVar[int] = 2
     """The fewest, where there are enough fragments."""
 
-    def files_to_inspect(self, files: Sequence[File]) -> int:
-        """How many of the first files to look into before any is read."""
+    def files_to_inspect(self, files: Sequence[File], most_bytes: int | None) -> int:
+        """How many of the first files to look into before any is read.
+
+        `most_bytes` limits a format that must parse all of a file to inspect it.
+        """
         return 0
 
     def spans(self, file: File) -> Sequence[Span]:

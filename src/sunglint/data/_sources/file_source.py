@@ -24,7 +24,7 @@ from sunglint.data._sources.file_shuffle import FileShuffleConfig, shuffled
 from sunglint.data._sources.files import REQUESTS_AT_ONCE, FileSet, group_evenly, is_local
 from sunglint.data._sources.memory import block_count
 from sunglint.data._sources.path_columns import PathColumns
-from sunglint.data._sources.survey import FILE_OVERHEAD, Survey, take_survey, widen_for
+from sunglint.data._sources.survey import FILE_OVERHEAD, Survey, require_fit, take_survey, widen_for
 
 _FETCHED_AHEAD_BYTES = 2 * 2**20
 """Fragments up to this size are read several at a time from a remote store."""
@@ -34,7 +34,8 @@ _FETCHED_AHEAD_BYTES = 2 * 2**20
 class _Shared:
     """What a source has in common with those that are made from it."""
 
-    survey: Survey | None = None
+    surveys: dict[int | None, Survey] = field(default_factory=dict)
+    """By the `type_inference_bytes` under which each was taken."""
     executions: int = 0
 
 
@@ -104,11 +105,12 @@ class FileSource:
         ]
 
     def _surveyed(self, submitter: Submitter, request: Request) -> Survey:
-        if self._shared.survey is None:
-            self._shared.survey = take_survey(
+        surveys, depth = self._shared.surveys, submitter.context.type_inference_bytes
+        if depth not in surveys:
+            surveys[depth] = take_survey(
                 self.files, self.file_format, self.path_columns, submitter, request
             )
-        return self._shared.survey
+        return surveys[depth]
 
     def _reading(self, survey: Survey) -> Reading:
         reading = Reading(
@@ -144,7 +146,7 @@ class Reading:
     path_columns: PathColumns = field(default_factory=PathColumns)
     pushdown: Pushdown = field(default_factory=Pushdown)
     schema: pa.Schema | None = None
-    schema_is_final: bool = False
+    all_inspected: bool = False
 
     def output_schema(self) -> pa.Schema | None:
         return None if self.schema is None else next(self.nothing()).schema
@@ -166,8 +168,10 @@ class Reading:
                         continue
                     if schema is None:
                         schema = block.schema
-                    elif not self.schema_is_final:
+                    elif self.schema is None:
                         schema = widen_for(schema, block.schema, path, self.file_format)
+                    elif not self.all_inspected:
+                        require_fit(schema, block.schema, path, self.file_format)
                     block = self._conformed(block, schema, path)
                 any_block = True
                 yield self._finished(block, path, position)

@@ -192,6 +192,8 @@ class FileSet:
         part, rest = parts[0], parts[1:]
         if part == "**":
             yield from self._matches(folder, rest)
+        elif not rest:
+            self._refuse_broken_links(folder, lambda name: self._ends_pattern(name, part))
         selector = pafs.FileSelector(folder, allow_not_found=True)
         for entry in self.filesystem.get_file_info(selector):
             name = posixpath.basename(entry.path.rstrip("/"))
@@ -201,18 +203,37 @@ class FileSet:
                 continue
             if entry.type == pafs.FileType.Directory:
                 yield from self._matches(entry.path, parts if part == "**" else rest)
-            elif entry.is_file and not rest and (part[-1] != "*" or self._has_extension(name)):
+            elif entry.is_file and not rest and self._ends_pattern(name, part):
                 yield File(entry.path, entry.size)
+
+    def _ends_pattern(self, name: str, part: str) -> bool:
+        matches = name == part or fnmatch.fnmatchcase(name, part)
+        return matches and (part[-1] != "*" or self._has_extension(name))
 
     def _walk(self, folder: str) -> Sequence[File]:
         selector = pafs.FileSelector(folder, recursive=True, allow_not_found=True)
-        return sorted(
-            File(entry.path, entry.size)
+        entries = [
+            entry
             for entry in self.filesystem.get_file_info(selector)
-            if entry.is_file
-            and not is_hidden(entry.path.lstrip("/")[len(folder.lstrip("/")) :].lstrip("/"))
-            and self._has_extension(entry.base_name)
-        )
+            if not is_hidden(entry.path.lstrip("/")[len(folder.lstrip("/")) :].lstrip("/"))
+        ]
+        for each in (folder, *(entry.path for entry in entries if not entry.is_file)):
+            self._refuse_broken_links(each, self._has_extension)
+        files = (e for e in entries if e.is_file and self._has_extension(e.base_name))
+        return sorted(File(entry.path, entry.size) for entry in files)
+
+    def _refuse_broken_links(self, folder: str, is_wanted: Callable[[str], bool]) -> None:
+        """Arrow leaves them out of a listing, and their rows would be missing in silence."""
+        if self.ignore_missing or not (is_local(self.filesystem) and os.path.isdir(folder)):
+            return
+        with os.scandir(folder) as listing:
+            for link in (entry for entry in listing if entry.is_symlink()):
+                wanted = is_wanted(link.name) and link.path not in self.skipped
+                if wanted and not (is_hidden(link.name) or os.path.exists(link.path)):
+                    raise FileNotFoundError(
+                        f"{link.path} links to {os.readlink(link.path)}, which is missing. "
+                        "To read the other files, pass ignore_missing_paths=True."
+                    )
 
     def _has_extension(self, name: str) -> bool:
         stem, _, last = name.lower().rpartition(".")

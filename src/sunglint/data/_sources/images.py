@@ -54,7 +54,7 @@ class ImageFormat(FileFormat):
             size = (whole_number(size[0], "size's height"), whole_number(size[1], "size's width"))
         return cls(size, mode, stream_options)
 
-    def files_to_inspect(self, files: Sequence[File]) -> int:
+    def files_to_inspect(self, files: Sequence[File], most_bytes: int | None) -> int:
         """A few headers tell how much larger than its file an image is."""
         return min(len(files), _SAMPLED_FILES)
 

@@ -68,3 +68,5 @@ def _runs_of_rows(
         if len(content := stream.read(rows * row_bytes)) < rows * row_bytes:
             raise ValueError(f"it ends before the last of its {shape[0]} rows.")
         yield np.frombuffer(content, dtype).reshape(rows, *shape[1:])
+    if stream.read(1):
+        raise ValueError("more follows its array, as when np.save is called twice on one file.")

@@ -43,7 +43,7 @@ class ParquetFormat(FileFormat):
     name = "ReadParquet"
     advice = "Choose one with schema=, or leave the column out with columns=."
 
-    def files_to_inspect(self, files: Sequence[File]) -> int:
+    def files_to_inspect(self, files: Sequence[File], most_bytes: int | None) -> int:
         return len(files)
 
     def inspect(self, filesystem: pafs.FileSystem, file: File, span: Span | None) -> Inspection:

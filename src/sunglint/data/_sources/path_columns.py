@@ -23,20 +23,34 @@ class PathColumns:
     row_hash: bool = False
     row_id: str | None = None
     """The name of a text column that tells each row from all others, in every run."""
+    types: pa.Schema | None = None
+    """The user's, which outrank the partitioning's."""
 
     @classmethod
-    def parse(cls, partitioning: Any, include_paths: bool, row_hash: bool = False) -> PathColumns:
+    def parse(
+        cls,
+        partitioning: Any,
+        include_paths: bool,
+        row_hash: bool = False,
+        types: pa.Schema | None = None,
+    ) -> PathColumns:
         if partitioning == "hive":
             partitioning = Partitioning("hive")
         if not isinstance(partitioning, Partitioning | None):
             raise ValueError(f"partitioning must be a Partitioning or None, not {partitioning!r}.")
-        return cls(partitioning, include_paths, row_hash)
+        return cls(partitioning, include_paths, row_hash, types=types)
 
     def values(self, path: str, stored: Collection[str]) -> dict[str, Any]:
         """Those that are the same in a whole file. A column `stored` in it outranks a folder."""
         path = uris.without_secrets(path)
         folders = PathPartitionParser(self.partitioning)(path) if self.partitioning else {}
         values = {name: value for name, value in folders.items() if name not in stored}
+        for name in values.keys() & (self.types.names if self.types else ()):
+            try:
+                values[name] = pa.scalar(values[name]).cast(self.field(name).type).as_py()
+            except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+                message = f"The folder {name!r} of {path} does not fit schema=: {error}"
+                raise ValueError(message) from None
         if self.include_paths:
             if "path" in stored or "path" in values:
                 raise ValueError(f"{path} has a column 'path', which include_paths would replace.")
@@ -44,6 +58,8 @@ class PathColumns:
         return values
 
     def field(self, name: str) -> pa.Field:
+        if self.types and name in self.types.names:
+            return pa.field(name, self.types.field(name).type)
         scheme = self.partitioning
         return pa.field(name, scheme._arrow_type(name) if scheme else pa.string())
 

@@ -101,7 +101,7 @@ def read_parquet(
     files = FileSet.parse(
         paths, filesystem, file_extensions, ignore_missing_paths, partition_filter, skip_paths
     )
-    from_paths = PathColumns.parse(partitioning, include_paths, include_row_hash)
+    from_paths = PathColumns.parse(partitioning, include_paths, include_row_hash, schema)
     source = FileSource(files, file_format, from_paths, parse_shuffle(shuffle), row_filter is None)
     rows = _read(
         "read_parquet", source, parallelism, override_num_blocks, concurrency, remote_options

@@ -29,10 +29,10 @@ _SPANS_PER_TASK = 8
 
 class Survey(NamedTuple):
     schema: pa.Schema | None
-    """Of all the inspected files and their paths, before the format selects from it."""
+    """Of the inspected files and of all paths, before the format selects from it."""
     fragments: list[Fragment]
     complete: bool
-    """Every file was inspected, so the schema is final."""
+    """Every file was inspected, so each is known to fit the schema."""
     stored: frozenset[str]
     """The columns that some inspected file holds itself."""
 
@@ -52,7 +52,7 @@ def take_survey(
 ) -> Survey:
     request = without_resources(request)
     (files,) = submitter.run_each(_list, "ListFiles", request, [(file_set,)])
-    sample = files[: file_format.files_to_inspect(files)]
+    sample = files[: file_format.files_to_inspect(files, submitter.context.type_inference_bytes)]
 
     def inspect(units: Sequence[tuple[File, Span | None]]) -> list[Inspection | None]:
         sizes = [FILE_OVERHEAD + (s.stop - s.start if s else file.size) for file, s in units]
@@ -83,7 +83,7 @@ def take_survey(
     for path in schemas.keys() - filled if filled else ():
         # An empty file's types are often guesses: pandas makes an empty column float64.
         schemas[path] = pa.schema((name, pa.null()) for name in schemas[path].names)
-    schema, stored = _one_schema(schemas, file_format, path_columns)
+    schema, stored = _one_schema(schemas, files, file_format, path_columns)
     return Survey(schema, fragments, len(sample) == len(files), stored)
 
 
@@ -102,7 +102,10 @@ def _join(file_format: FileFormat, found: Sequence[Inspection | None]) -> Inspec
 
 
 def _one_schema(
-    schemas: dict[str, pa.Schema], file_format: FileFormat, path_columns: PathColumns
+    schemas: dict[str, pa.Schema],
+    files: Sequence[File],
+    file_format: FileFormat,
+    path_columns: PathColumns,
 ) -> tuple[pa.Schema, frozenset[str]]:
     merged, last, stranger = pa.schema([]), None, None
     stored: set[str] = set()
@@ -120,8 +123,8 @@ def _one_schema(
             *(uris.scrub(stranger), uris.scrub(next(iter(schemas)))),
         )
     added: set[str] = set()
-    for path, schema in schemas.items():
-        names = path_columns.values(path, schema.names).keys()
+    for path, _ in files:
+        names = path_columns.values(path, schemas[path].names if path in schemas else stored).keys()
         if new := [path_columns.field(name) for name in names if name not in added]:
             added.update(names)
             merged = widen_for(merged, pa.schema(new), f"the path {path}", file_format)
@@ -133,6 +136,19 @@ def widen_for(known: pa.Schema, found: pa.Schema, path: str, file_format: FileFo
         return widen(known, found, f"the earlier files and {path}")
     except ValueError as error:
         raise ValueError(uris.scrub(f"{error} {file_format.advice}")) from None
+
+
+def require_fit(known: pa.Schema, found: pa.Schema, path: str, file_format: FileFormat) -> None:
+    """For a file that was not inspected. Other tasks have passed on rows, so `known` is final."""
+    before = dict(zip(known.names, known.types, strict=True))
+    for each in widen_for(known, found, path, file_format):
+        if each.type != before.get(each.name):
+            raise ValueError(
+                f"The column {each.name!r} is {found.field(each.name).type} in {uris.scrub(path)}, "
+                f"and {before.get(each.name, 'missing')} in the first files, from which the types "
+                "were taken. To take them from every file, at the cost of parsing each twice, set "
+                "ds.context.type_inference_bytes = None."
+            )
 
 
 def _list(files: FileSet) -> Sequence[File]:
