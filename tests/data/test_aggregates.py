@@ -11,6 +11,7 @@ import pyarrow as pa
 import pytest
 
 from sunglint.data._aggregation.arguments import aggregation
+from sunglint.data._blocks.batches import to_block, to_rows
 from sunglint.data.aggregate import (
     AbsMax,
     AggregateFn,
@@ -180,6 +181,34 @@ def test_lists_are_distinct_whole_or_by_item():
     columns = [[1, 2], [1, 2], None], [[2, 1], [1, 2], []]
     assert whole(Unique("x"), *columns) == [[1, 2], None, [2, 1], []]
     assert whole(Unique("x", encode_lists=True), *columns) == [1, 2, None]
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [(np.eye(2), np.ones((2, 2))), (np.eye(2), np.ones((1, 3))), (1j, 2j)],
+    ids=["one shape", "ragged", "objects"],
+)
+def test_tensors_and_objects_are_listed_as_they_were_given(a, b):
+    blocks = [to_block({"k": [1] * len(values), "x": values}) for values in ([a, a], [b])]
+    (row,) = to_rows(grouped("k", [AsList("x"), Unique("x"), ValueCounter("x")], *blocks))
+    assert repr(list(row.values())) == repr(
+        [1, [a, a, b], [a, b], {"values": [a, b], "counts": [2, 1]}]
+    )
+
+
+def test_vectors_of_any_length_are_listed_as_lists():
+    columns = [to_block({"x": rows})["x"] for rows in ([np.arange(2)], [np.arange(3), None])]
+    assert whole(AsList("x"), *columns) == [[0, 1], [0, 1, 2], None]
+    assert whole(Unique("x", encode_lists=True), *columns) == [0, 1, 2, None]
+
+
+@pytest.mark.parametrize("blocks", [[], [pa.table({"x": pa.nulls(0, pa.int64())})]])
+def test_without_keys_no_rows_are_still_one_group(blocks):
+    expected = dict.fromkeys(agg("x") for agg in (Sum, Min, Mean, Std, AbsMax, Quantile, Range))
+    expected |= {Count(): 0, CountDistinct("x"): 0, AsList("x"): [], Unique("x"): []}
+    expected[AggregateFn(lambda key: 7, max, "start", accumulate_row=max)] = 7
+    plan = aggregation((), list(expected))
+    assert plan.values(map(plan.partial, blocks)) == list(expected.values())
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -63,14 +63,19 @@ def test_as_many_groups_as_rows_are_finished_in_several_tasks():
     assert columns(result) == {"k": list(range(3000)), "sum(x)": list(range(3000))}
 
 
-def test_no_rows_give_none_or_an_empty_dataset_with_a_schema():
+def test_no_rows_count_zero_and_leave_no_groups_but_a_schema():
     empty = data.from_items([{"k": "a", "x": 1}]).filter(lambda row: False)
-    assert (empty.sum("x"), empty.aggregate(Count()), empty.unique("k")) == (None, None, [])
+    assert (empty.sum("x"), empty.unique("k")) == (None, [])
+    for no_rows in (empty, empty.map(lambda row: 1 / 0)):
+        totals = {"count()": 0, "max(x)": None}
+        assert no_rows.aggregate(Count(), Max("x")) == totals
+        assert no_rows.groupby(None).aggregate(Count(), Max("x")).take_all() == [totals]
     result = empty.groupby("k").aggregate(Sum("x"), Count())
     assert result.take_all() == []
     expected = pa.schema({"k": pa.string(), "sum(x)": pa.int64(), "count()": pa.int64()})
     assert result.schema().base_schema == expected
-    assert empty.groupby("k").map_groups(lambda group: 1 / 0).take_all() == []
+    mapped = empty.groupby("k").map_groups(lambda group: 1 / 0)
+    assert (mapped.take_all(), mapped.schema().names) == ([], ["k", "x"])
 
 
 def test_a_users_aggregation_may_read_any_column_and_return_any_object():
@@ -122,6 +127,13 @@ def test_a_pool_with_more_actors_than_groups_does_not_share_one_out():
 
     grouped = with_small_blocks(data.range(9000, override_num_blocks=2)).groupby(None)
     assert grouped.map_groups(Size, concurrency=2, num_cpus=0.5).take_all() == [{"rows": 9000}]
+
+
+def test_a_stratified_split_takes_classes_as_groupby_does():
+    train, test = data.from_items([0.0, -0.0, NAN, -NAN]).train_test_split(0.5, stratify="item")
+    assert repr([columns(train), columns(test)]) == "[{'item': [0.0, nan]}, {'item': [-0.0, nan]}]"
+    with pytest.raises(ValueError, match=r"stratify: the column 'item' is list.*cannot be a key"):
+        data.from_items([[1], [1]]).train_test_split(0.5, stratify="item")
 
 
 def test_bad_arguments_are_refused_before_anything_runs():

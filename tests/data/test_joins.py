@@ -69,6 +69,12 @@ def test_either_side_may_be_empty(kind):
 
 
 @embedded
+def test_the_guessed_key_type_of_an_empty_side_does_not_count():
+    joined = dataset(id=[2**60 + 1]).join(dataset(id=np.array([])), "full_outer", 2)
+    assert joined.take_all() == [{"id": 2**60 + 1}]
+
+
+@embedded
 @pytest.mark.parametrize("kind", QUERIES)
 def test_one_key_may_hold_most_rows_of_either_side(kind):
     keys = np.where(np.arange(600) % 10, 5, np.arange(600))

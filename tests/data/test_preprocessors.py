@@ -194,6 +194,20 @@ class TestFitting:
         assert chain.transform_batch({"x": np.array([7])})["x"].tolist() == [2]
 
 
+@on_one_engine
+@pytest.mark.usefixtures("shared_session")
+def test_encoders_take_arrays_as_lists_and_refuse_mixed_types():
+    rows = data.from_items([{"x": np.array(x)} for x in ([5], [7, 5])], override_num_blocks=2)
+    for encoder, expected in [
+        (MultiHotEncoder, [[1, 0], [1, 1]]),
+        (OrdinalEncoder, [[0], [1, 0]]),
+        (OneHotEncoder, [[1, 0], [0, 1]]),
+    ]:
+        assert [row["x"] for row in encoder(["x"]).fit_transform(rows).take_all()] == expected
+    with pytest.raises(ValueError, match="'item' is python_object, and categories must be"):
+        OrdinalEncoder(["item"]).fit(data.from_items([1, "a"], override_num_blocks=1))
+
+
 def test_transforming_before_fitting_is_refused():
     fitted = MaxAbsScaler(["x"])
     fitted.stats_ = {"abs_max(x)": 2}

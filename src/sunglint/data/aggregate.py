@@ -164,7 +164,7 @@ class _BuiltIn(AggregateFnV2[Block, Any]):
         return self._alone.merge([current_accumulator, new])
 
     def finalize(self, accumulator: Block) -> Any:
-        return (self._alone.values([accumulator]) or [None])[0]
+        return self._alone.values([accumulator])[0]
 
     def _no_rows(self) -> Block:
         return self._alone.partial(to_block({}))

@@ -11,7 +11,6 @@ from sunglint.data._arguments import no_such_attribute
 from sunglint.data._blocks.batches import parse_format
 from sunglint.data._plan.compute import Compute
 from sunglint.data._plan.nodes import Exchange, Map
-from sunglint.data._transforms.map_batches import MapBatches
 from sunglint.data._transforms.user_function import UserFunction
 from sunglint.data.aggregate import AggregateFn, Count, Max, Mean, Min, Std, Sum
 
@@ -97,11 +96,14 @@ class GroupedData:
             concurrency,
             {**options, "ray_remote_args_fn": ray_remote_args_fn, **ray_remote_args},
         )
-        each = MapBatches(
-            function, batch_format=parse_format(batch_format), zero_copy=zero_copy_batch
+        step = MapGroups(
+            function,
+            batch_format=parse_format(batch_format),
+            zero_copy=zero_copy_batch,
+            keys=self._keys,
         )
         gathered = Exchange((self._dataset._plan,), GatherGroups(self._keys, self._num_partitions))
-        return self._dataset._derived(Map(gathered, (MapGroups(self._keys, each),), *placement))
+        return self._dataset._derived(Map(gathered, (step,), *placement))
 
     def _targets(self, on: On) -> Sequence[str]:
         return targets(self._dataset, on, self._keys)

@@ -44,6 +44,8 @@ class Custom(Reducer):
 
     def merge(self, state: State, groups: Groups) -> State:
         packed = state["accumulator"].take(groups.order()).to_pylist()
+        if not packed:
+            return _packed(self.fn.init(()) for _ in range(groups.count))
         return _packed(
             functools.reduce(self.fn.merge, map(pickle.loads, packed[start:stop]))
             for start, stop in groups.spans()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,8 +19,10 @@ from sunglint.data._aggregation.reducer import (
     as_floats,
     without_missing,
 )
+from sunglint.data._blocks import python_objects, tensors
+from sunglint.data._blocks.batches import to_rows
 from sunglint.data._blocks.block import Block
-from sunglint.data._blocks.tensors import is_list
+from sunglint.data._blocks.columns import to_values
 from sunglint.data._exchange.keys import canonical, group_codes, plain
 from sunglint.data._exchange.ordering import SortKey, sort_indices
 
@@ -27,7 +30,7 @@ from sunglint.data._exchange.ordering import SortKey, sort_indices
 @dataclass(frozen=True)
 class Listing(ColumnReducer):
     def partial(self, block: Block, groups: Groups, keys: Sequence[pa.Array]) -> State:
-        values = plain(block[self.on])
+        values = _collectable(block[self.on])
         if self.ignore_nulls:
             values, groups = without_missing(values, groups)
         return {"values": _gathered(values, groups)}
@@ -36,7 +39,7 @@ class Listing(ColumnReducer):
         return {"values": _gathered(*flattened(state["values"], groups))}
 
     def final(self, state: State) -> pa.Array:
-        return state["values"]
+        return _readable(state["values"])
 
 
 @dataclass(frozen=True)
@@ -47,9 +50,9 @@ class Tally(ColumnReducer):
     """In a column of lists, count the items."""
 
     def partial(self, block: Block, groups: Groups, keys: Sequence[pa.Array]) -> State:
-        values = plain(block[self.on])
-        if self.flatten and is_list(values.type):
-            values, groups = flattened(values, groups)
+        values = _collectable(block[self.on])
+        if self.flatten and tensors.is_list((lists := vectors_as_lists(values)).type):
+            values, groups = flattened(lists, groups)
         if self.ignore_nulls:
             values, groups = without_missing(plain(values), groups)
         return _tally(values, groups, None)
@@ -58,19 +61,51 @@ class Tally(ColumnReducer):
         return _tally(*flattened(state["values"], groups), state["counts"].flatten().to_numpy())
 
     def final(self, state: State) -> pa.Array:
-        return pa.StructArray.from_arrays([state["values"], state["counts"]], ["values", "counts"])
+        tally = pa.table({"values": _readable(state["values"]), "counts": state["counts"]})
+        if python_objects.is_object(tally["values"].type):
+            return python_objects.from_values(to_rows(tally))
+        return tally.to_struct_array().combine_chunks()
 
 
 @dataclass(frozen=True)
 class Distinct(Tally):
     def final(self, state: State) -> pa.Array:
-        return state["values"]
+        return _readable(state["values"])
 
 
 @dataclass(frozen=True)
 class DistinctCount(Tally):
     def final(self, state: State) -> pa.Array:
         return state["values"].value_lengths()
+
+
+def _collectable(column: pa.ChunkedArray) -> pa.Array:
+    """Tensors are made ragged, since another block's may have another shape."""
+    values = plain(column)
+    if tensors.is_fixed(values.type):
+        return tensors.cast(values, tensors.RaggedTensorType(values.type.value_type))
+    return values
+
+
+def vectors_as_lists(values: pa.Array) -> pa.Array:
+    """Tensors of one dimension become lists, and any other column stays as it is."""
+    if not tensors.is_tensor(values.type):
+        return values
+    lists, shapes = _collectable(values).storage.flatten()
+    ranks = shapes.value_lengths().filter(values.is_valid()).to_numpy()
+    return lists if (ranks == 1).all() else values
+
+
+def _readable(lists: pa.Array) -> pa.Array:
+    """Inside a list, a tensor or a Python object would reach the user as it is stored."""
+    kind = lists.type.value_type
+    if not (tensors.is_tensor(kind) or python_objects.is_object(kind)):
+        return lists
+    offsets = np.append(0, lists.value_lengths().to_numpy().cumsum())
+    if tensors.is_list((items := vectors_as_lists(lists.flatten())).type):
+        return pa.LargeListArray.from_arrays(offsets, items)
+    values = to_values(pa.chunked_array([items]))
+    return python_objects.from_values(values[a:b] for a, b in itertools.pairwise(offsets))
 
 
 def _tally(values: pa.Array, groups: Groups, weights: NDArray[np.int64] | None) -> State:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from sunglint.data._aggregation.partials import Aggregation
 from sunglint.data._blocks.block import Block, Piece, concat, count_rows
 from sunglint.data._exchange.ordering import SortKey, sort_block
 from sunglint.data._exchange.partitioning import by_range
-from sunglint.data._exchange.scatter import Layout, count_bytes
+from sunglint.data._exchange.scatter import Layout, count_bytes, drain
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._plan.compute import Request, TaskPoolStrategy
 from sunglint.data._plan.nodes import Map, Node, Partition, Pieces, Redistribution
@@ -29,9 +29,7 @@ _PARTITIONS_PER_CPU = 4
 class PartialAggregate(Step):
     aggregation: Aggregation
 
-    @property
-    def name(self) -> str:
-        return "PartialAggregate"
+    name = "PartialAggregate"
 
     def needs(self, wanted: Columns) -> Columns:
         return self.aggregation.needs
@@ -50,9 +48,7 @@ class Aggregate(Redistribution):
     aggregation: Aggregation
     count: int | None
 
-    @property
-    def name(self) -> str:
-        return "Aggregate"
+    name = "Aggregate"
 
     def needs(self, wanted: Columns) -> Columns:
         return self.aggregation.needs
@@ -62,6 +58,8 @@ class Aggregate(Redistribution):
     ) -> Sequence[Partition]:
         pieces = list(run(partials_of(inputs[0], self.aggregation)))
         parts = _divide(pieces, self.aggregation.keys, self.count, submitter, self.name)
+        if not parts and not self.aggregation.keys:
+            parts = [[]]
         return [Partition(self.aggregation.finish, inputs=part) for part in parts]
 
 
@@ -72,9 +70,7 @@ class GatherGroups(Redistribution):
     keys: tuple[str, ...]
     count: int | None
 
-    @property
-    def name(self) -> str:
-        return "GroupBy"
+    name = "GroupBy"
 
     def partitions(
         self, inputs: Sequence[Node], run: Callable[[Node], Pieces], submitter: Submitter
@@ -95,31 +91,25 @@ def _divide(
     pieces: list[Piece], keys: Sequence[str], count: int | None, submitter: Submitter, name: str
 ) -> list[list[Piece]]:
     order = [SortKey(key) for key in keys]
-    parts = by_range(pieces, order, submitter, name, count) if keys else [pieces]
+    parts = by_range(drain(pieces), order, submitter, name, count) if keys else [pieces]
     return [part for part in parts if part]
 
 
 @dataclass(frozen=True)
-class MapGroups(Step):
-    """Follows `GatherGroups`."""
+class MapGroups(MapBatches):
+    """Follows `GatherGroups`. Each of its batches is one group."""
 
-    keys: tuple[str, ...]
-    each: MapBatches
-    """Has no batch size, so that each block that it is given is one batch."""
+    keys: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
-        return self.each.name.replace("MapBatches", "MapGroups", 1)
+        return f"MapGroups({self.fn.name})"
 
-    def started(self) -> MapGroups:
-        return replace(self, each=self.each.started())
-
-    def apply(self, blocks: Iterable[Block], context: DataContext) -> Iterable[Block]:
-        return self.each.apply((rows for b in blocks for rows in self._groups(b)), context)
+    def apply(self, blocks: Iterable[Block], context: DataContext) -> Iterator[Block]:
+        return super().apply((rows for block in blocks for rows in self._groups(block)), context)
 
     def _groups(self, block: Block) -> Iterator[Block]:
         if not block.num_rows:
-            yield block
             return
         groups, _ = group([block[key] for key in self.keys], block.num_rows)
         starts = np.flatnonzero(np.diff(groups.codes)) + 1

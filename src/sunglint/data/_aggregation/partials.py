@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from sunglint.data._aggregation.groups import group
+from sunglint.data._aggregation.groups import Groups, group
 from sunglint.data._aggregation.reducer import Reducer, State
 from sunglint.data._blocks.block import Block, concat
 from sunglint.data._exchange.keys import plain, require_columns, require_keys
@@ -41,8 +42,9 @@ class Aggregation:
             # A function that was never called could not say which columns it adds.
             held = dict(zip(block.column_names, block.columns, strict=True))
             block = pa.table(dict.fromkeys(named, pa.nulls(0)) | held)
+        require_columns(block.schema, self.keys, "groupby, in a block of its input")
+        require_columns(block.schema, named, "aggregate, in a block of its input")
         require_keys(block.schema, self.keys, "groupby")
-        require_columns(block.schema, named, "aggregate")
         groups, keys = group([block[key] for key in self.keys], block.num_rows)
         return self._packed(keys, [each.partial(block, groups, keys) for each in self.reducers])
 
@@ -74,19 +76,24 @@ class Aggregation:
 
     def finish(self, *partials: Block) -> Iterator[Block]:
         """The results in key order, from all the partials of their groups."""
-        block = self.merge(partials)
+        block = self._completed(partials)
         results = [reducer.final(state) for reducer, state in self._states(block)]
         names = [*self.keys, *(reducer.name for reducer in self.reducers)]
         table = pa.table([*(block[key] for key in self.keys), *results], names)
         yield sort_block(table, [SortKey(key) for key in self.keys])
 
-    def values(self, partials: Iterable[Block]) -> list[Any] | None:
-        """Each reducer's result where there are no keys, or None if there were no rows."""
-        for block in self.condense(partials, float("inf")):
-            if block.num_rows:
-                block = self.merge([block])
-                return [reducer.value(state) for reducer, state in self._states(block)]
-        return None
+    def values(self, partials: Iterable[Block]) -> list[Any]:
+        """Each reducer's result, where there are no keys."""
+        block = self._completed(list(self.condense(partials, float("inf"))))
+        return [reducer.value(state) for reducer, state in self._states(block)]
+
+    def _completed(self, partials: Sequence[Block]) -> Block:
+        """Without keys there is one group even if it has no rows, so that it counts 0."""
+        block = self.merge(partials or [self.partial(pa.table({}))])
+        if self.keys or block.num_rows:
+            return block
+        empty = Groups(np.zeros(0, np.int64), 1)
+        return self._packed([], [each.merge(state, empty) for each, state in self._states(block)])
 
     def _packed(self, keys: Sequence[pa.Array], states: Sequence[State]) -> Block:
         columns = dict(zip(self.keys, keys, strict=True))

@@ -88,7 +88,7 @@ class Join(Redistribution):
         layout = Layout.of(submitter)
         work = self._planned(stored, layout.partition_bytes)
         count = max(self.least_partitions, layout.count(sum(map(count_bytes, stored))))
-        divided = [
+        divided: list[list[list[Piece]]] = [
             by_hash(drain(pieces), side.keys, submitter, self.name, count, work.types)
             if count_rows(pieces)
             else [[]] * count
@@ -176,11 +176,11 @@ def _key_type(
     names: Sequence[str], schemas: Sequence[pa.Schema], filled: Sequence[bool]
 ) -> pa.DataType:
     left, right = (plain_type(s.field(name).type) for s, name in zip(schemas, names, strict=True))
+    if not all(filled):  # An empty side's types may be guesses, and nothing is compared with them.
+        return left if filled[LEFT] or pa.types.is_null(right) else right
     try:
         return widen(pa.schema({"key": left}), pa.schema({"key": right})).field(0).type
     except ValueError:
-        if not all(filled):  # An empty side's types may be guesses.
-            return left if filled[LEFT] else right
         raise ValueError(
             f"join: the key {names[LEFT]!r} is {left} on the left, and {names[RIGHT]!r} is {right} "
             "on the right. Cast one of them first."

@@ -98,7 +98,7 @@ def argsort(ranks: _Ranks) -> Indices:
     packed <<= np.uint64(index_bits)
     packed |= np.arange(len(ranks), dtype=np.uint64)
     packed.sort()
-    indices = (packed & np.uint64(2**index_bits - 1)).view(np.int64)
+    indices: Indices = (packed & np.uint64(2**index_bits - 1)).view(np.int64)
     if dropped:
         # Neighbours that agree in the bits that fitted may differ in the rest.
         packed >>= np.uint64(index_bits)

@@ -11,8 +11,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sunglint.core import objects
-from sunglint.core.spelling import suggestion
 from sunglint.data._blocks.block import Block, BlockInfo, Piece
+from sunglint.data._exchange.keys import canonical, require_keys
+from sunglint.data._exchange.ordering import take
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._plan.compute import Request
 
@@ -21,11 +22,8 @@ def stratified_split(
     pieces: Sequence[Piece], column: str, test_fraction: float, submitter: Submitter
 ) -> tuple[list[Piece], list[Piece]]:
     pieces = [piece for piece in pieces if piece.rows]
-    for names in (piece.schema.names for piece in pieces):
-        if column not in names:
-            raise ValueError(
-                f"stratify: there is no column {column!r}. {suggestion(column, names)}"
-            )
+    for piece in pieces:
+        require_keys(piece.schema, [column], "stratify")
     inputs = [(piece.ref, piece.start, piece.rows, column) for piece in pieces]
     counts = submitter.run_each(_count, "CountClasses", Request(), inputs)
 
@@ -48,9 +46,7 @@ def stratified_split(
 
 def _classes(labels: pa.ChunkedArray) -> tuple[list[Any], NDArray[Any]]:
     """The distinct labels, and each row's position among them."""
-    if pa.types.is_dictionary(labels.type):
-        labels = labels.cast(labels.type.value_type)
-    encoded = labels.combine_chunks().dictionary_encode(null_encoding="encode")
+    encoded = canonical(labels).dictionary_encode(null_encoding="encode")
     # NaN is one class, though it does not equal itself.
     distinct = [label if label == label else ("nan",) for label in encoded.dictionary.to_pylist()]
     return distinct, encoded.indices.to_numpy()
@@ -70,5 +66,5 @@ def _cut(
     place_in_class = np.empty(rows, np.int64)
     place_in_class[order] = np.arange(rows) - np.searchsorted(codes[order], codes[order])
     kept = place_in_class < np.array(to_keep)[codes]
-    train, test = block.take(np.flatnonzero(kept)), block.take(np.flatnonzero(~kept))
+    train, test = take(block, np.flatnonzero(kept)), take(block, np.flatnonzero(~kept))
     return train, test, [BlockInfo.of(train), BlockInfo.of(test)]

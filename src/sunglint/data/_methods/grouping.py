@@ -35,13 +35,14 @@ class GroupingMethods(DatasetBase):
         keys = () if key in (None, []) else column_names(key, "key")
         return GroupedData(self, keys, optional_number(num_partitions, "num_partitions"))
 
-    def aggregate(self, *aggs: AggregateFn) -> dict[str, Any] | None:
-        """Each aggregation's result over all rows, by its name, from one pass. None if no rows."""
+    def aggregate(self, *aggs: AggregateFn) -> dict[str, Any]:
+        """Each aggregation's result over all rows, by its name, from one pass."""
         return self._results(require_some(aggs))
 
     def unique(self, column: str, ignore_nulls: bool = False) -> list[Any]:
         """The column's distinct values, in order of first appearance."""
-        return self._result([Unique(column, ignore_nulls)]) or []
+        values: list[Any] = self._result([Unique(column, ignore_nulls)])
+        return values
 
     def sum(self, on: On = None, ignore_nulls: bool = True) -> Any:
         """A column's sum; or for several (None is all), a dict with keys such as `sum(x)`.
@@ -71,13 +72,12 @@ class GroupingMethods(DatasetBase):
         results = self._results(aggs) if aggs else None
         return results[aggs[0].name] if results and len(results) == 1 else results
 
-    def _results(self, aggs: Sequence[AggregateFn]) -> dict[str, Any] | None:
+    def _results(self, aggs: Sequence[AggregateFn]) -> dict[str, Any]:
         whole = aggregation((), aggs)
-        if (values := self._reduce(whole)) is None:
-            return None
+        values = self._reduce(whole)
         return {each.name: value for each, value in zip(whole.reducers, values, strict=True)}
 
-    def _reduce(self, whole: Aggregation) -> list[Any] | None:
+    def _reduce(self, whole: Aggregation) -> list[Any]:
         """The partials are merged here as they arrive, since the result is wanted here."""
         plan = partials_of(self._plan, whole)
         with contextlib.closing(execute(plan, self._submitter())) as pieces:

@@ -44,7 +44,7 @@ class ColumnPreprocessor(Preprocessor):
         return []
 
     def _learn(self, results: dict[str, Any]) -> dict[str, Any]:
-        """`stats_`, from each reducer's result by its name. With no rows, each result is None."""
+        """`stats_`, from each reducer's result by its name."""
         return results
 
     def _transform_column(self, name: str, values: pa.Array) -> pa.Array:
@@ -95,8 +95,7 @@ def fit_together(preprocessors: Sequence[ColumnPreprocessor], ds: Dataset) -> No
     """In one pass over `ds`."""
     wanted = [each._reducers() for each in preprocessors]
     reducers = tuple(itertools.chain.from_iterable(wanted))
-    found = ds._reduce(Aggregation((), reducers)) if reducers else None
-    values = iter(found or [None] * len(reducers))
+    values = iter(ds._reduce(Aggregation((), reducers)) if reducers else ())
     for each, its_reducers in zip(preprocessors, wanted, strict=True):
         each.stats_ = each._learn({reducer.name: next(values) for reducer in its_reducers})
         each._fitted = True

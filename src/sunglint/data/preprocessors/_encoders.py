@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,16 +12,31 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sunglint.data._aggregation.groups import Groups
-from sunglint.data._aggregation.holistic import Tally, flattened, hashable
-from sunglint.data._aggregation.reducer import Reducer, missing
+from sunglint.data._aggregation.holistic import Tally, flattened, hashable, vectors_as_lists
+from sunglint.data._aggregation.reducer import Reducer, State, missing
 from sunglint.data._arguments import whole_number
 from sunglint.data._blocks.block import Block
-from sunglint.data._blocks.tensors import is_list
-from sunglint.data._exchange.keys import canonical, require_columns
+from sunglint.data._blocks.python_objects import is_object
+from sunglint.data._blocks.tensors import is_list, is_tensor
+from sunglint.data._exchange.keys import canonical, plain, require_columns
 from sunglint.data.preprocessors._base import ColumnPreprocessor, with_columns
 
 if TYPE_CHECKING:
     from sunglint.data.dataset import Dataset
+
+
+@dataclass(frozen=True)
+class CategoryTally(Tally):
+    """For values that can be put in order, and looked up in a column."""
+
+    def partial(self, block: Block, groups: Groups, keys: Sequence[pa.Array]) -> State:
+        kind = vectors_as_lists(plain(block[self.on])).type
+        if is_object(kind) or is_tensor(kind):
+            raise ValueError(
+                f"The column {self.on!r} is {kind}, and categories must be numbers, text or times "
+                "of one type, or lists of them. Convert it first."
+            )
+        return super().partial(block, groups, keys)
 
 
 class _Encoder(ColumnPreprocessor):
@@ -30,18 +46,23 @@ class _Encoder(ColumnPreprocessor):
 
     def _reducers(self) -> list[Reducer]:
         return [
-            Tally(f"unique_values({name})", name, ignore_nulls=False, flatten=self._flattens)
+            CategoryTally(
+                f"unique_values({name})", name, ignore_nulls=False, flatten=self._flattens
+            )
             for name in self.columns
         ]
 
     def _learn(self, results: dict[str, Any]) -> dict[str, Any]:
         stats = {}
         for name, (statistic, tally) in zip(self.columns, results.items(), strict=True):
-            if tally and any(value is None or value != value for value in tally["values"]):
+            if any(value is None or value != value for value in tally["values"]):
                 raise self._has_nulls(name)
             kept = sorted(most_frequent(tally, self._limit(name)))
             stats[statistic] = {value: number for number, value in enumerate(kept)}
         return stats
+
+    def _inputs(self, table: Block) -> list[pa.Array]:
+        return [vectors_as_lists(values) for values in super()._inputs(table)]
 
     def _limit(self, name: str) -> int | None:
         return None
@@ -63,10 +84,8 @@ class _Encoder(ColumnPreprocessor):
         )
 
 
-def most_frequent(tally: Mapping[str, list[Any]] | None, limit: int | None) -> list[Any]:
+def most_frequent(tally: Mapping[str, list[Any]], limit: int | None) -> list[Any]:
     """A tie goes to the lesser value, so that the order of rows does not matter."""
-    if tally is None:
-        return []
     values = [hashable(value) for value in tally["values"]]
     if limit is None:
         return values
@@ -214,7 +233,7 @@ class Categorizer(ColumnPreprocessor):
         self.dtypes = dict(dtypes or {})
 
     def _reducers(self) -> list[Reducer]:
-        return [Tally(name, name, True) for name in self.columns if name not in self.dtypes]
+        return [CategoryTally(name, name, True) for name in self.columns if name not in self.dtypes]
 
     def _learn(self, results: dict[str, Any]) -> dict[str, Any]:
         import pandas as pd

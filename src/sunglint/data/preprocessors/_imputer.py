@@ -8,12 +8,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sunglint.data._aggregation.holistic import Tally
 from sunglint.data._aggregation.reducer import Reducer
 from sunglint.data._blocks.block import Block
 from sunglint.data.aggregate import Mean
 from sunglint.data.preprocessors._base import ColumnPreprocessor, with_columns
-from sunglint.data.preprocessors._encoders import most_frequent
+from sunglint.data.preprocessors._encoders import CategoryTally, most_frequent
 
 _STRATEGIES = ("mean", "most_frequent", "constant")
 
@@ -43,7 +42,10 @@ class SimpleImputer(ColumnPreprocessor):
     def _reducers(self) -> list[Reducer]:
         if self.strategy == "mean":
             return [Mean(name)._reducer() for name in self.columns]
-        return [Tally(f"most_frequent({name})", name, ignore_nulls=True) for name in self.columns]
+        return [
+            CategoryTally(f"most_frequent({name})", name, ignore_nulls=True)
+            for name in self.columns
+        ]
 
     def _learn(self, results: dict[str, Any]) -> dict[str, Any]:
         if self.strategy == "mean":
