@@ -17,7 +17,7 @@ help:
 	@echo 'make test-ray run the tests that start Ray, in a private network'
 	@echo 'make lint     run ruff, mypy and import-linter'
 	@echo 'make format   apply what ruff can fix'
-	@echo 'make soak     drive the scheduler and Data through 5,000 random cases each, and kill training 100 times'
+	@echo 'make soak     run the random and kill campaigns at full size'
 	@echo 'make bench    compare with the peers (ARGS="start core --rounds 5")'
 	@echo 'make clean    remove the virtual environments and caches'
 
