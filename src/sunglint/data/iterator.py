@@ -14,9 +14,11 @@ from sunglint.data._blocks import batches, batching
 from sunglint.data._blocks.block import Block, Piece
 from sunglint.data._blocks.prefetching import Batches, prepared
 from sunglint.data._blocks.schema import Schema
+from sunglint.data._execution.errors import lost_blocks
 from sunglint.data._plan.nodes import Stored
 from sunglint.data.collate_fn import CollateFn
 from sunglint.data.context import DataContext
+from sunglint.exceptions import ObjectLostError
 
 if TYPE_CHECKING:
     from sunglint.data.dataset import MaterializedDataset
@@ -193,4 +195,7 @@ class DataIterator:
 
 
 def fetch(piece: Piece) -> Block:
-    return objects.get(piece.ref).slice(piece.start, piece.rows)
+    try:
+        return objects.get(piece.ref).slice(piece.start, piece.rows)
+    except ObjectLostError as error:
+        raise lost_blocks("The dataset's reader") from error

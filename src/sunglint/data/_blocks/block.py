@@ -86,7 +86,7 @@ def widen(first: pa.Schema, second: pa.Schema, where: str = "two blocks") -> pa.
 
 
 def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
-    pair = (first, second)
+    pair: tuple[pa.DataType, ...] = (first, second)
     if first == second or pa.types.is_null(second):
         return first
     if pa.types.is_null(first):
@@ -98,6 +98,9 @@ def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
         return tensors.common_type(*pair, _common_type(first.value_type, second.value_type))
     if pa.types.is_dictionary(first) != pa.types.is_dictionary(second):
         return _common_type(*(k.value_type if pa.types.is_dictionary(k) else k for k in pair))
+    if any(map(pa.types.is_decimal, pair)):
+        # Arrow would leave 19 digits for an int64, and then refuse to cast it to fewer than 20.
+        pair = tuple(pa.decimal128(20, 0) if pa.types.is_integer(k) else k for k in pair)
     schemas = [pa.schema({"column": kind}) for kind in pair]
     return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
 
@@ -106,7 +109,7 @@ def _cast(column: pa.ChunkedArray, kind: pa.DataType) -> columns.Column:
     if column.type == kind:
         return column
     if pa.types.is_null(column.type):
-        return pa.nulls(len(column), kind)
+        return pa.chunked_array([pa.nulls(len(column), kind)])
     if python_objects.is_object(kind):
         return python_objects.from_values(columns.to_values(column))
     if tensors.is_tensor(kind) and (tensors.is_tensor(column.type) or tensors.is_list(column.type)):
@@ -144,7 +147,34 @@ def concat(blocks: Sequence[Block]) -> Block:
     schema = blocks[0].schema
     for block in blocks[1:]:
         schema = widen(schema, block.schema)
+    if _outgrows_indices(blocks, schema):
+        schema = roomy(schema)
     return pa.concat_tables([conform(block, schema) for block in blocks])
+
+
+def _outgrows_indices(blocks: Sequence[Block], schema: pa.Schema) -> bool:
+    for field in filter(_has_narrow_indices, schema):
+        kind = _roomy(field).type
+        parts = [block[field.name] for block in blocks if field.name in block.schema.names]
+        chunks = [chunk for part in parts for chunk in _cast(part, kind).chunks]
+        categories = pa.concat_arrays([chunk.dictionary for chunk in chunks]).unique()
+        if len(categories) >= 2 ** (field.type.index_type.bit_width - 1):
+            return True
+    return False
+
+
+def roomy(schema: pa.Schema) -> pa.Schema:
+    """With dictionary indices that can number the categories of many blocks; pandas' are int8."""
+    fields = (_roomy(field) if _has_narrow_indices(field) else field for field in schema)
+    return pa.schema(fields, schema.metadata)
+
+
+def _has_narrow_indices(field: pa.Field) -> bool:
+    return pa.types.is_dictionary(field.type) and field.type.index_type.bit_width < 32
+
+
+def _roomy(field: pa.Field) -> pa.Field:
+    return field.with_type(pa.dictionary(pa.int32(), field.type.value_type, field.type.ordered))
 
 
 def resize(blocks: Iterable[Block], most_bytes: int) -> Iterator[Block]:

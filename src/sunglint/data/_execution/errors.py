@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from sunglint.exceptions import RayTaskError, WorkerCrashedError
+from sunglint.exceptions import ObjectLostError, RayTaskError, WorkerCrashedError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OWN_FRAME = re.compile(rf'  File "{re.escape(_PACKAGE)}/.*\n(    .*\n)*')
@@ -14,6 +14,8 @@ _OWN_FRAME = re.compile(rf'  File "{re.escape(_PACKAGE)}/.*\n(    .*\n)*')
 
 def explained(error: RayTaskError, operator: str, files: Sequence[str] = ()) -> BaseException:
     """The same error, catchable as before. Its text shows the user's frames rather than ours."""
+    if lacks_its_input(error):
+        return lost_blocks(operator)
     text = _OWN_FRAME.sub("", error.traceback_str)
     if '  File "' not in text:
         about_the_data = isinstance(error.cause, ValueError | TypeError | OSError)
@@ -29,6 +31,20 @@ def explained(error: RayTaskError, operator: str, files: Sequence[str] = ()) -> 
             "DataContext.get_current().enable_arrow_backed_pandas_conversion = False."
         )
     return RayTaskError(operator, text, error.cause, pid=error.pid).as_instanceof_cause()
+
+
+def lacks_its_input(error: RayTaskError) -> bool:
+    """Whether the task failed for want of a block, before any code of the user's had run."""
+    in_a_function = '  File "' in _OWN_FRAME.sub("", error.traceback_str)
+    return isinstance(error.cause, ObjectLostError) and not in_a_function
+
+
+def lost_blocks(reader: str) -> ObjectLostError:
+    return ObjectLostError(
+        f"{reader} needs blocks that were lost with the node or the process that held them, and a "
+        "dataset does not compute a block twice. Run it again from its source; on nodes that may "
+        "go away, write what is costly to files, or use a CheckpointConfig."
+    )
 
 
 def gave_up(error: Exception, operator: str, files: Sequence[str], failures: int) -> Exception:

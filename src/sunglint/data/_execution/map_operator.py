@@ -26,7 +26,7 @@ from sunglint.data._blocks.block import Piece
 from sunglint.data._execution import budget
 from sunglint.data._execution.allocation import Allowance, Demand
 from sunglint.data._execution.budget import Room
-from sunglint.data._execution.errors import explained, gave_up, on_files
+from sunglint.data._execution.errors import explained, gave_up, lacks_its_input, on_files
 from sunglint.data._execution.feeds import Bundles, Feed
 from sunglint.data._execution.flight import Flight
 from sunglint.data._execution.operators import Handlers, Operator
@@ -313,6 +313,8 @@ class MapOperator(Operator):
             self.figures.add(*task.usage)
 
     def _raised(self, task: Flight, error: RayTaskError) -> None:
+        if lacks_its_input(error):
+            raise explained(error, self.name) from None  # No retry helps, and no pardon applies.
         task.errors += 1
         context, files = self.submitter.context, task.job.files
         what = f"{self.name} raised{on_files(files)}"

@@ -207,6 +207,14 @@ class Literal(Expr):
             return reprlib.repr(self.scalar.values[: reprlib.aRepr.maxlist + 1].to_pylist())
         return repr(self.scalar.as_py())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Arrow pickles a scalar as its Python value, which has no nanoseconds.
+        return _first_of, (pa.repeat(self.scalar, 1),)
+
+
+def _first_of(values: pa.Array) -> Literal:
+    return Literal(values[0])
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Call(Expr):
