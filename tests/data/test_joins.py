@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from decimal import Decimal
 
 import duckdb
 import numpy as np
@@ -97,6 +98,26 @@ def test_columns_of_any_type_are_carried():
     assert sorted(result.to_pylist(), key=lambda row: row["id"]) == [
         {"id": 2} | {name: array[1].as_py() for name, array in right.items()},
         {"id": 3} | dict.fromkeys(right),
+    ]
+
+
+@embedded
+def test_blocks_may_have_more_categories_together_than_their_indices_can_number():
+    tags = [f"t{i}" for i in range(300)]
+    kind = pa.dictionary(pa.int8(), pa.string())
+    ds = ray.data.from_arrow([
+        pa.table({"id": range(at, at + 100), "tag": pa.array(tags[at : at + 100], kind)})
+        for at in (0, 100, 200)
+    ])  # fmt: skip
+    for partitions in (1, 2):
+        joined = ds.join(dataset(id=range(300)), "inner", partitions).random_shuffle().sort("id")
+        assert [row["tag"] for row in joined.take_all()] == tags
+
+
+@embedded
+def test_an_integer_matches_a_decimal():
+    assert dataset(id=[1, 2]).join(dataset(id=[Decimal("1.0")]), "inner", 2).take_all() == [
+        {"id": 1}
     ]
 
 

@@ -11,7 +11,16 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sunglint.data._blocks.block import Block, Piece, concat, conform, count_rows, resize, widen
+from sunglint.data._blocks.block import (
+    Block,
+    Piece,
+    concat,
+    conform,
+    count_rows,
+    resize,
+    roomy,
+    widen,
+)
 from sunglint.data._exchange import outputs
 from sunglint.data._exchange.keys import plain, plain_type, require_keys
 from sunglint.data._exchange.matching import Keep, Side, match
@@ -101,7 +110,8 @@ class Join(Redistribution):
         schemas = []
         for pieces, keys, side in zip(stored, self.on, ("left", "right"), strict=True):
             # A function that was never called, for want of rows, leaves no schema.
-            schemas.append(common_schema(pieces) or pa.schema(dict.fromkeys(keys, pa.null())))
+            schema = common_schema(pieces) or pa.schema(dict.fromkeys(keys, pa.null()))
+            schemas.append(roomy(schema))
             require_keys(schemas[-1], keys, f"join, on its {side}")
         pairs = [*zip(*self.on, strict=True), *(_oriented(pair, schemas) for pair in self.equal)]
         filled = [bool(count_rows(pieces)) for pieces in stored]
