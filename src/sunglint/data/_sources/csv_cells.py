@@ -86,7 +86,7 @@ def total_label(last: pa.Table) -> tuple[str, str] | None:
     filled = ((name, value) for name, value in cells if value not in (None, ""))
     name, value = next(filled, ("", ""))
     is_label = isinstance(value, str) and _TOTAL.fullmatch(value.strip())
-    return (name, value) if is_label and next(filled, None) else None
+    return (name, value) if is_label and any(filled) else None
 
 
 def skip_if_blank(row: pacsv.InvalidRow) -> str:

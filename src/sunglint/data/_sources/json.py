@@ -64,7 +64,8 @@ class JsonFormat(UntypedFormat):
             yield block
 
     def _of_one_schema(self, filesystem: pafs.FileSystem, path: str) -> Iterator[Block]:
-        kept, size, schema = [], 0, pa.schema([])
+        kept: list[Block] = []
+        size, schema = 0, pa.schema([])
         for block in self._parsed(filesystem, path, None, None):
             size, schema = size + block.nbytes, _widened(schema, block.schema)
             kept = [*kept, block] if size <= streams.KEPT_BYTES else []

@@ -45,7 +45,7 @@ class NumpyFormat(FileFormat):
                 if read_header := _HEADER_READERS.get(npy.read_magic(stream)):
                     limit = {k: v for k, v in self.load_options.items() if k == "max_header_size"}
                     shape, by_column, dtype = read_header(stream, **limit)
-                    if shape and math.prod(shape) and not (by_column or dtype.hasobject):
+                    if shape and all(shape) and not (by_column or dtype.hasobject):
                         yield from _runs_of_rows(stream, shape, dtype)
                         return
             with open_by_name(filesystem, path, self.stream_options) as stream:

@@ -63,7 +63,7 @@ def take_survey(
         found = submitter.run_each(_inspect, "InspectFiles", request, calls)
         return list(itertools.chain.from_iterable(found))
 
-    spans = [file_format.spans(file) or [None] for file in sample]
+    spans: list[Sequence[Span | None]] = [file_format.spans(file) or [None] for file in sample]
     parts = iter(inspect([(f, s) for f, each in zip(sample, spans, strict=True) for s in each]))
     joined = [_join(file_format, list(itertools.islice(parts, len(each)))) for each in spans]
     wholes = iter(inspect([(f, None) for f, each in zip(sample, joined, strict=True) if not each]))
