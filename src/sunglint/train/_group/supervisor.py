@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import math
 import pickle
@@ -53,7 +52,7 @@ class Supervisor:
         )
         self._watchdog = Watchdog(group, self._meetings, failure_config)
         self._loops = {ref: rank for rank, ref in enumerate(group.loops)}
-        self._exchanges: dict[ObjectRef[Any], int] = {}
+        self._exchanges = group.exchanges
         self._preempted: dict[int, Exception] = {}
         """The dead ranks that the others go on without."""
         self._returned: bytes | str = ""
@@ -89,7 +88,7 @@ class Supervisor:
             value = self._group.get(ref)
         except Exception as error:
             if not self._can_do_without(rank, error):
-                raise self._failure(rank, error) from None
+                raise self._group.failure(rank, error) from None
             self._drop(rank, error)
         else:
             if is_loop:
@@ -122,20 +121,13 @@ class Supervisor:
         logger.warning("Rank %d was preempted. The others go on without it.", rank)
         self._preempted[rank] = death
         self._loops = {ref: each for ref, each in self._loops.items() if each != rank}
-        self._exchanges = {ref: each for ref, each in self._exchanges.items() if each != rank}
+        for ref in [ref for ref, each in self._exchanges.items() if each == rank]:
+            del self._exchanges[ref]
         self._on_return(rank)
         self._meetings.drop(rank)
 
     def _first_preemption(self) -> Exception:
-        return self._failure(*next(iter(self._preempted.items())))
-
-    def _failure(self, rank: int, error: Exception) -> Exception:
-        failure = self._group.failure(rank, error)
-        # Other ranks' uploads may have failed alike. Unread, those errors would be printed.
-        for ref in self._group.wait([*self._exchanges], len(self._exchanges), 0):
-            with contextlib.suppress(Exception):
-                self._group.get(ref)
-        return failure
+        return self._group.failure(*next(iter(self._preempted.items())))
 
 
 def _loaded(returned: bytes | str) -> Any:

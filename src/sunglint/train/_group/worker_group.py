@@ -60,6 +60,8 @@ class WorkerGroup:
         self.intercom = open_intercom()
         self.unanswered: dict[ObjectRef[Any], int] = {}
         """The calls of the last roll call that are still out, with their ranks."""
+        self.exchanges: dict[ObjectRef[Any], int] = {}
+        """The supervisor's calls that wait for the ranks' next messages, with their ranks."""
         self._reservation = reservation
         self._abandoned: list[ObjectRef[Any]] = []
 
@@ -207,13 +209,18 @@ class WorkerGroup:
         with contextlib.ExitStack() as always:
             if self._reservation is not None:
                 always.callback(self._reservation.release)
+            if workers:
+                # These may go through a relay, and then end only once it is closed.
+                always.callback(self._see_out, [*self.exchanges])
             always.callback(self.intercom.close)
             for worker in workers:
                 kill(worker)
             # No old rank may still be writing when its successor starts.
-            calls = list({*self.loops, *self._abandoned, *self.unanswered}) if workers else []
-            self.wait(calls, len(calls), _DEATH_S)
-            self._errors_of(calls)  # They follow from the first. Unread, they would be printed.
+            self._see_out([*{*self.loops, *self._abandoned, *self.unanswered}] if workers else [])
+
+    def _see_out(self, calls: list[ObjectRef[Any]]) -> None:
+        self.wait(calls, len(calls), _DEATH_S)
+        self._errors_of(calls)  # They follow from the first. Unread, they would be printed.
 
     def _check_rank(self, rank: int) -> None:
         if not 0 <= rank < len(self):
