@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from sunglint.cli import main
-from sunglint.train._storage.location import Location
+from sunglint.core.storage.location import Location
 
 FOLDERS = Path(__file__).parent.parent / "train" / "run_folders"
 AWKWARD = "=cmd|' \x1b[2J [bold]"

@@ -18,11 +18,13 @@ import fsspec
 import numpy as np
 import pytest
 
+from sunglint.core.storage import lock
+from sunglint.core.storage.location import Location
 from sunglint.train import Checkpoint, CheckpointConfig, Fault, Result, WorkerGroupError
-from sunglint.train._storage import growing_file, lock, outages
+from sunglint.train._faults import FaultKind, blamed
+from sunglint.train._storage import growing_file, outages
 from sunglint.train._storage.index import PAGE, PAGE_ENTRIES
 from sunglint.train._storage.layout import Storage, Upload, log_file
-from sunglint.train._storage.location import Location
 from sunglint.train._storage.run_folder import RunFolder
 
 FOLDERS = Path(__file__).parent / "run_folders"
@@ -235,8 +237,9 @@ def test_a_run_whose_folder_was_deleted_leaves_its_successors_alone(run):
         run.folder.remove()
         with opened(run) as second:
             save(second, "second")
-            with pytest.raises(RuntimeError, match="was deleted or moved while this run"):
+            with pytest.raises(RuntimeError, match="was deleted or moved while this run") as lost:
                 save(first, "first")
+    assert blamed(lost.value) == Fault(FaultKind.SYSTEM, "storage")
     assert kept(run) == ["second"]
 
 

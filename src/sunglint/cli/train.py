@@ -12,7 +12,7 @@ from sunglint.cli.history_options import FormatOption
 from sunglint.cli.output import Format, Row, note, printable, show_rows, show_value, size
 
 if TYPE_CHECKING:
-    from sunglint.train._storage.location import Location
+    from sunglint.core.storage.location import Location
 
 _RUN = ("name", "state", "start_time_ms", "end_time_ms", "attempts", "reports", "checkpoints")
 _ATTEMPT = ("attempt", "start_time_ms", "end_time_ms", "workers", "reports", "outcome", "fault")

@@ -11,13 +11,13 @@ from typing import Any
 
 from sunglint.cli.errors import CommandError
 from sunglint.cli.output import Row, note, printable
+from sunglint.core.storage.location import Location
 from sunglint.core.uris import is_uri
 from sunglint.history import folders
 from sunglint.history.reader import History, HistoryError
 from sunglint.train._storage.catalog import find_index, observe_checkpoints, require_index
 from sunglint.train._storage.growing_file import parts
 from sunglint.train._storage.layout import LOGS, log_file
-from sunglint.train._storage.location import Location
 from sunglint.train._storage.story import ENDS, Attempt, Story, records
 
 _DEFAULT_STORAGE = "~/ray_results"

@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from sunglint.train._storage import local_files
-from sunglint.train._storage.location import Location
+from sunglint.core.storage import local_files
+from sunglint.core.storage.location import Location
 
 METADATA = ".metadata.json"
 

@@ -15,9 +15,9 @@ from sunglint.core.labels import ACCELERATOR_TYPE, Selector
 from sunglint.core.resources import check_amount, check_amounts
 from sunglint.core.specs import UNLIMITED, Strategy
 from sunglint.core.spelling import suggestion
+from sunglint.core.storage.local_files import check_folder_name
 from sunglint.train._hooks.manager import check_callback
 from sunglint.train._storage.layout import Storage, check_storage_path
-from sunglint.train._storage.local_files import check_folder_name
 from sunglint.train.callback import RayTrainCallback
 
 

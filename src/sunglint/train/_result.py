@@ -6,9 +6,9 @@ import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from sunglint.core.storage.location import Location
 from sunglint.train._checkpoint import Checkpoint
 from sunglint.train._storage.catalog import StoredCheckpoint, observe_checkpoints
-from sunglint.train._storage.location import Location
 from sunglint.train._storage.metric_values import Metrics, flatten, merit, score
 from sunglint.train._storage.story import Story, TimelineEntry
 

@@ -7,7 +7,7 @@ import errno
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 PARTIAL = ".partial-"
@@ -74,11 +74,14 @@ def sync(path: str) -> None:
         os.close(descriptor)
 
 
-def sync_tree(folder: str) -> None:
-    """Flush to disk what other code has written in `folder`."""
-    for name in ("", *tree(folder)):
+def sync_each(folder: str, names: Iterable[str]) -> None:
+    for name in names:
         if os.path.isdir(path := os.path.join(folder, name)) or os.path.isfile(path):
             sync(path)
+
+
+def not_a_file(path: str) -> OSError:
+    return shutil.SpecialFileError(f"Cannot copy {path}: it is a broken link, a pipe or a device.")
 
 
 def copy_folder(source: str, target: str) -> None:
@@ -94,8 +97,7 @@ def copy_folder(source: str, target: str) -> None:
             with open(entry.path, "rb") as original, replacing(destination) as copy:
                 shutil.copyfileobj(original, copy, 1 << 20)
         else:
-            raise OSError(f"Cannot copy {entry.path}: it is a broken link, a pipe or a device.")
-    sync(target)
+            raise not_a_file(entry.path)
 
 
 def tree(folder: str, prefix: str = "") -> dict[str, int | None]:

@@ -204,7 +204,7 @@ class Location:
 
     def _copy_file(self, target: Location) -> None:
         if self.is_local and not self.is_file():
-            raise OSError(f"Cannot copy {self}: it is a broken link, a pipe or a device.")
+            raise local_files.not_a_file(self.path)
         with self._opened() as original, target._naming_errors(), target._replacing() as copy:
             shutil.copyfileobj(original, copy, 8 << 20)
 

@@ -1,4 +1,4 @@
-"""Keeps a second live run out of a run's folder, and lets one in as soon as the first is dead.
+"""Keeps a second live run out of a folder, and lets one in as soon as the first is dead.
 
 Locally that is `flock`. Elsewhere it is a lease, which needs only that a listing shows every
 finished write:
@@ -7,7 +7,7 @@ finished write:
 - A newcomer waits until the highest generation is free: marked, or its process is gone, or it has
   stopped changing. No two machines' clocks are compared.
 - It then writes the next generation and lists the leases. It withdraws if it has a rival.
-- A holder lists them before each change to the index, so one that was only frozen stops there.
+- A holder lists them before each commit, so one that was only frozen stops there.
 """
 
 from __future__ import annotations
@@ -37,9 +37,13 @@ _LOCK, _LEASES = ".lock", ".leases"
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
 
 
+class LockLostError(RuntimeError):
+    """The folder is no longer its holder's: it was deleted, or another run has taken it over."""
+
+
 class Lock(Protocol):
     def confirm(self) -> None:
-        """Raise if another run has taken the folder over."""
+        """Raise `LockLostError` unless the folder is still held."""
 
     def release(self) -> None: ...
 
@@ -94,6 +98,7 @@ os.register_at_fork(after_in_child=_disown)
 
 class _FileLock:
     def __init__(self, folder: Location) -> None:
+        self._folder = folder
         self._descriptor = os.open((folder / _LOCK).path, os.O_RDWR | os.O_CREAT, 0o666)
         _held.add(self._descriptor)
         try:
@@ -109,7 +114,10 @@ class _FileLock:
             raise
 
     def confirm(self) -> None:
-        pass
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.stat((self._folder / _LOCK).path), os.fstat(self._descriptor)):
+                return
+        raise LockLostError(f"{self._folder} was deleted or moved while this run was using it.")
 
     def release(self) -> None:
         if self._descriptor in _held:
@@ -193,7 +201,7 @@ class _Lease:
 
     def confirm(self) -> None:
         if max(_generations(self._leases).values(), default=0) > self._generation:
-            raise RuntimeError(
+            raise LockLostError(
                 f"Another run has taken {self._folder} over, because this one was silent there "
                 f"for {EXPIRE_S:g} s. This one stops, to leave the other's checkpoints alone."
             )

@@ -6,10 +6,10 @@ import logging
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from sunglint.core.storage.location import Location
 from sunglint.train._checkpoint import METADATA, Checkpoint
 from sunglint.train._storage.index import Entry, Index, read_index
 from sunglint.train._storage.layout import INDEX
-from sunglint.train._storage.location import Location
 from sunglint.train._storage.ray_folder import RAYS_INDEX, read_rays_index
 from sunglint.train._storage.retention import worst_first
 

@@ -12,7 +12,7 @@ import os
 import threading
 from collections.abc import Iterator
 
-from sunglint.train._storage.location import Location
+from sunglint.core.storage.location import Location
 
 logger = logging.getLogger("sunglint.train")
 

@@ -18,9 +18,9 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from sunglint.train._storage import local_files
+from sunglint.core.storage import local_files
+from sunglint.core.storage.location import Location
 from sunglint.train._storage.layout import INDEX, STAGING, check_checkpoint_name
-from sunglint.train._storage.location import Location
 from sunglint.train._storage.metric_values import Metrics
 
 FORMAT = 1

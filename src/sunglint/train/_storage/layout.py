@@ -9,9 +9,9 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from sunglint.core import uris
+from sunglint.core.storage import local_files
+from sunglint.core.storage.location import Location, check_filesystem, check_path
 from sunglint.train._checkpoint import Checkpoint
-from sunglint.train._storage import local_files
-from sunglint.train._storage.location import Location, check_filesystem, check_path
 from sunglint.train._storage.outages import outlast_outage
 
 INDEX = "run.json"

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from sunglint.core.storage.location import Location
 from sunglint.core.uris import scrub
 from sunglint.train._faults import FaultKind, blame
-from sunglint.train._storage.location import Location
 
 logger = logging.getLogger("sunglint.train")
 

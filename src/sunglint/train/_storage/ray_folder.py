@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import msgspec
 
+from sunglint.core.storage.location import Location
 from sunglint.train._storage.index import Entry, Index, decode
 from sunglint.train._storage.layout import check_checkpoint_name
-from sunglint.train._storage.location import Location
 from sunglint.train._storage.metric_values import Metrics
 
 RAYS_INDEX = "checkpoint_manager_snapshot.json"

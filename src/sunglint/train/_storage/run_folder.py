@@ -27,9 +27,12 @@ from dataclasses import replace
 
 import msgspec
 
+from sunglint.core.storage import local_files
+from sunglint.core.storage.location import Location
+from sunglint.core.storage.lock import LockLostError, take_lock
 from sunglint.train._checkpoint import Checkpoint
 from sunglint.train._config import CheckpointConfig
-from sunglint.train._storage import local_files
+from sunglint.train._faults import FaultKind, blame
 from sunglint.train._storage.catalog import (
     StoredCheckpoint,
     find_index,
@@ -48,8 +51,6 @@ from sunglint.train._storage.layout import (
     check_checkpoint_name,
     default_checkpoint_name,
 )
-from sunglint.train._storage.location import Location
-from sunglint.train._storage.lock import take_lock
 from sunglint.train._storage.metric_values import Metrics, score, storable
 from sunglint.train._storage.outages import outlast_outage
 from sunglint.train._storage.retention import surplus, worst_first
@@ -154,7 +155,7 @@ class RunFolder:
 
     def tidy(self) -> None:
         """With no worker running: finish a commit that was cut short, and drop open uploads."""
-        self._lock.confirm()
+        self._confirm_lock()
         if self._in_doubt:
             self._take_over(read_index(self._folder))
         self._open.clear()
@@ -235,7 +236,7 @@ class RunFolder:
         self._index = self._index.settled()
 
     def _write(self, index: Index) -> None:
-        self._lock.confirm()
+        self._confirm_lock()
         previous = self._index
         discard, writing = frozenset(self._discard), frozenset(self._writing)
         index = replace(index, ranking=self._ranking, discard=discard, writing=writing)
@@ -244,6 +245,13 @@ class RunFolder:
         if stale := previous.pages.keys() - index.pages.keys():
             self._sync()
             self._delete(stale)
+
+    def _confirm_lock(self) -> None:
+        try:
+            self._lock.confirm()
+        except LockLostError as error:
+            blame(error, FaultKind.SYSTEM, "storage")
+            raise
 
     def _sync(self) -> None:
         if self._folder.is_local:

@@ -20,13 +20,13 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from sunglint.core.storage.location import Location
+from sunglint.core.storage.lock import is_live
 from sunglint.history.training_runs import KILLED
 from sunglint.train._controller.states import State
 from sunglint.train._faults import Fault
 from sunglint.train._storage.growing_file import parts
 from sunglint.train._storage.layout import JOURNAL
-from sunglint.train._storage.location import Location
-from sunglint.train._storage.lock import is_live
 from sunglint.train._storage.metric_values import Metrics
 
 logger = logging.getLogger("sunglint.train")
