@@ -273,6 +273,13 @@ def test_a_link_to_a_missing_file_is_not_passed_over(years, pattern):
 
 
 @one_engine
+def test_a_column_that_only_an_empty_file_has_is_null(tmp_path):
+    pq.write_table(pa.schema({"a": pa.string(), "z": pa.int8()}).empty_table(), tmp_path / "0.pq")
+    save(tmp_path / "1.pq", {"a": [1]})
+    assert data.read_parquet(tmp_path).take_all() == [{"a": 1, "z": None}]
+
+
+@one_engine
 def test_an_empty_files_guessed_types_do_not_clash(tmp_path):
     save(tmp_path / "a.parquet", {"x": np.array([])})
     assert data.read_parquet(tmp_path).schema().types == [pa.float64()]

@@ -122,6 +122,13 @@ def test_parquet_options_may_come_from_a_function_and_fix_the_schema(tmp_path):
 
 @embedded
 @in_session
+def test_a_write_that_makes_no_file_says_so(tmp_path, caplog):
+    data.range(3).filter(lambda row: False).map_batches(lambda batch: batch).write_parquet(tmp_path)
+    assert f"No file is written to {tmp_path}" in caplog.text
+
+
+@embedded
+@in_session
 def test_an_empty_dataset_is_written_as_its_schema(tmp_path):
     data.range(0).write_parquet(tmp_path / "parquet")
     assert pq.read_table(tmp_path / "parquet").equals(pa.table({"id": pa.array([], pa.int64())}))

@@ -74,6 +74,8 @@ class WriteJob:
         files = [file for report in reports for file in report.files]
         # One file with no rows keeps the schema of an empty dataset.
         files = [file for file in files if not file.is_empty] or files[:1]
+        if not files:
+            logger.warning("No file is written to %s, as the dataset has no rows.", self._folder)
         if isinstance(self.sink, ParquetDatasink):
             staging = transaction.staging.path
             files = self.sink.with_one_schema(files, staging, self.request, self.submitter)

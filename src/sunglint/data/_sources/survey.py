@@ -80,7 +80,9 @@ def take_survey(
         return Survey(None, fragments, False, frozenset())
     schemas = {file.path: each.schema for file, each in zip(sample, inspections, strict=True)}
     filled = {fragment.path for fragment in fragments if fragment.rows}
-    for path in schemas.keys() - filled if filled else ():
+    empty = schemas.keys() - filled if filled else set()
+    fragments = [fragment for fragment in fragments if fragment.path not in empty]
+    for path in empty:
         # An empty file's types are often guesses: pandas makes an empty column float64.
         schemas[path] = pa.schema((name, pa.null()) for name in schemas[path].names)
     schema, stored = _one_schema(schemas, files, file_format, path_columns)
