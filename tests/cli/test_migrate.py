@@ -46,6 +46,7 @@ def rewritten(migrate, tmp_path):
         ("import ray.util as u", "import sunglint.util as u"),
         ("from ray import (\n  get,\n)", "from sunglint import (\n  get,\n)"),
         ("from \\\n  ray . util import queue", "from \\\n  sunglint.util import queue"),
+        ("from ray.data.read_api import x", "from sunglint.data import x"),
         ("from ray.train.v2.api import x", "from sunglint.train import x"),
         ("x = 'é😀'; import ray", "x = 'é😀'; import sunglint as ray"),
         ("def f():\n\timport ray\n\f\n", "def f():\n\timport sunglint as ray\n\f\n"),
@@ -128,6 +129,7 @@ rows = ray.data.read_csv("x.csv")
 serve.deployment(num_replicas=2, max_replicas_per_node=1)
 importlib.import_module("ray.util")
 ray.get(ray.put(1), timeout=1)
+rows.groupby("key").count().groupby("count()").median()
 """
 
 
@@ -148,6 +150,7 @@ def test_each_use_of_what_is_not_supported_is_listed_with_its_line(migrate, tmp_
         "job.py:16: Dataset.to_spark is not supported",
         "job.py:17: ray.serve.deployment(max_replicas_per_node=...) is not supported",
         "job.py:18: 'ray.util' names Ray in a string, which is left as it is",
+        "job.py:20: GroupedData.median is not supported",
     ]
 
 

@@ -47,6 +47,19 @@ def test_a_module_that_ray_nests_more_deeply_is_found_at_rays_path(aliased):
     """) == ["True", "True sunglint.train"]
 
 
+def test_datas_classes_are_found_in_the_modules_where_ray_defines_them(aliased):
+    assert aliased("""
+        from ray.data._internal.compute import ActorPoolStrategy
+        from ray.data.datasource.partitioning import Partitioning
+        from ray.data.exceptions import ExecutionTimeoutError
+        from ray.data.preprocessors.scaler import StandardScaler
+        from ray.data.read_api import read_csv
+        import ray
+
+        print(Partitioning is ray.data.Partitioning, ray.data.__spec__.name)
+    """) == ["True sunglint.data"]
+
+
 @pytest.mark.parametrize("first", ["", "import sunglint.util", "import ray.util"])
 def test_importing_a_module_does_not_replace_the_function_of_the_same_name(aliased, first):
     assert aliased(f"""

@@ -194,7 +194,8 @@ def _result_of(called: _Known) -> _Known | None:
     function = called.value
     if inspect.isfunction(function) and function.__module__.startswith("sunglint.data"):
         name = str(function.__annotations__.get("return")).partition("[")[0]
-        if isinstance(result := getattr(sunglint.data, name, None), type):
+        home = sunglint.data.grouped_data if name == "GroupedData" else sunglint.data
+        if isinstance(result := getattr(home, name, None), type):
             return _Known(name, result, is_instance=True)
     return None
 
