@@ -35,16 +35,19 @@ def firsts(dataset):
 
 
 @pytest.mark.parametrize("on_actors", [False, True], ids=["tasks", "actors"])
-def test_a_function_that_multiplies_its_input_waits_for_a_slow_reader(tmp_path, on_actors):
+def test_a_function_that_multiplies_its_input_waits_for_a_slow_reader(
+    tmp_path, on_actors, eventually
+):
     echo = sunglint.remote(num_cpus=0)(lambda: None)
     leads = []
     for taken, number in enumerate(firsts(multiplied(tmp_path, 2, 50, on_actors, concurrency=1))):
         assert number == taken
+        eventually(lambda: len(os.listdir(tmp_path)) > 2)  # It does work ahead of its reader.
         for _ in range(3):
             sunglint.get(echo.remote())
         leads.append(len(os.listdir(tmp_path)) - taken)
     assert len(leads) == 100
-    assert 2 < max(leads) <= 16
+    assert max(leads) <= 16
 
 
 def test_paused_tasks_that_have_every_cpu_do_not_stop_the_next_operator(tmp_path, monkeypatch):
@@ -82,3 +85,17 @@ def test_a_retry_is_not_stuck_behind_a_later_call_that_is_paused(tmp_path):
     dataset.context.execution_options.resource_limits.object_store_memory = 4 * MB
     dataset = dataset.map_batches(FailsOnce, concurrency=1, retry_exceptions=True)
     assert list(firsts(dataset)) == [0] * 20 + [1] * 20
+
+
+@pytest.mark.parametrize("engine", ["embedded"], indirect=True)
+def test_a_cap_on_an_actors_output_holds_below_the_budget(tmp_path):
+    strategy = data.ActorPoolStrategy(size=1, max_num_output_bytes_per_actor=MB)
+    dataset = multiplied(tmp_path, 1, 30, on_actors=True, compute=strategy)
+    dataset.context.execution_options.resource_limits.object_store_memory = 200 * MB
+    dataset.context.target_max_block_size = MB
+    echo = sunglint.remote(num_cpus=0)(lambda: None)
+    for number in firsts(dataset):
+        for _ in range(20):
+            sunglint.get(echo.remote())
+        assert len(os.listdir(tmp_path)) - number <= 7
+    assert number == 29

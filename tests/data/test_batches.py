@@ -222,3 +222,16 @@ def test_an_accessor_reads_a_block_of_any_form():
     assert list(accessor.iter_rows()) == [{"n": 1}, {"n": None}, {"n": 5}]
     with pytest.raises(ValueError, match="no column 'm'"):
         accessor.to_numpy("m")
+
+
+@pytest.mark.parametrize(("second", "bits"), [(0, 8), (100, 32)])
+def test_the_indices_of_categories_widen_only_when_they_must(second, bits):
+    names = [[str(n) for n in range(start, start + 100)] for start in (0, second)]
+    joined = compact(concat([pa.table({"c": pd.Categorical(each)}) for each in names]))
+    assert joined["c"].to_pylist() == names[0] + names[1]
+    assert joined["c"].type.index_type.bit_width == bits
+
+
+def test_any_integer_fits_in_a_column_with_decimals():
+    numbers = [2**63 - 1, decimal.Decimal("1.5")]
+    assert concat([pa.table({"n": [each]}) for each in numbers])["n"].to_pylist() == numbers

@@ -193,6 +193,7 @@ def test_after_a_filter_that_leaves_nothing_a_function_is_presumed_to_keep_its_c
     source = data.range(4, override_num_blocks=2).map(lambda row: row | {"name": "x"})
     nothing = source.filter(lambda row: False).map_batches(lambda batch: 1 / 0)
     assert nothing.materialize().schema().names == ["id", "name"]
+    assert nothing.split(2)[1].schema().names == ["id", "name"]
     assert list(nothing.select_columns(["name"]).to_pandas().columns) == ["name"]
     with pytest.raises(ValueError, match="The dataset is empty"):
         nothing.take_batch()

@@ -313,3 +313,8 @@ def test_text_is_never_run(tmp_path):
 )
 def test_a_data_type_stands_for_an_arrow_type(given, expected):
     assert given.to_arrow_dtype() == expected
+
+
+def test_a_constant_keeps_its_nanoseconds_on_its_way_to_a_worker():
+    times = pa.array([4, 0], pa.time64("ns"))
+    assert values(pickle.loads(dumps(x == times[0])), times) == [True, False]

@@ -34,6 +34,8 @@ def test_the_headline_names_the_slowest_operator_its_slowest_step_and_a_busy_con
     )
 
 
+# On Ray a new worker imports pandas within its first step, which can take longer than any nap.
+@pytest.mark.parametrize("engine", ["embedded"], indirect=True)
 def test_stats_blame_the_pool_that_took_the_time(shared_session):
     class Slow:
         def __call__(self, batch):

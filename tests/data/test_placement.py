@@ -9,6 +9,7 @@ import sunglint
 from sunglint import data
 from sunglint.core import session as core_session
 from sunglint.core.shared_storage import require_shared_folder
+from sunglint.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 
 def in_zone(dataset, zone):
@@ -60,3 +61,14 @@ def test_datasets_that_are_combined_keep_their_own_selectors(cluster):
 
     a, b = (in_zone(data.range(1), zone).map_batches(where) for zone in "ab")
     assert a.zip(b).take_all() == [{"node": cluster.zones["a"], "node_1": cluster.zones["b"]}]
+
+
+def test_a_datasets_scheduling_strategy_places_the_operators_that_name_none(cluster):
+    def where(batch):
+        return {"node": [sunglint.get_runtime_context().get_node_id()]}
+
+    a, b = (NodeAffinitySchedulingStrategy(cluster.zones[zone], soft=False) for zone in "ab")
+    dataset = data.range(4, override_num_blocks=4)
+    dataset.context.scheduling_strategy = b
+    assert dataset.map_batches(where).take_all() == [{"node": b.node_id}] * 4
+    assert dataset.map_batches(where, scheduling_strategy=a).take_all() == [{"node": a.node_id}] * 4

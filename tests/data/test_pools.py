@@ -10,6 +10,7 @@ import sunglint
 from sunglint import data
 from sunglint.data._execution import pool
 from sunglint.data._execution.preloading import slow_modules
+from sunglint.exceptions import ActorUnschedulableError
 
 pytestmark = [
     pytest.mark.usefixtures("shared_session"),
@@ -137,3 +138,36 @@ def test_only_slow_modules_that_the_class_uses_and_the_driver_has_are_preloaded(
             import transformers  # noqa: F401
 
     assert slow_modules([Model]) == ("timm",)
+
+
+@pytest.mark.parametrize(
+    ("caps", "most"),
+    [({}, 6), ({"max_input_bytes_per_actor": 16}, 2), ({"max_num_outputs_per_actor": 3}, 3)],
+    ids=str,
+)
+def test_an_actor_is_given_as_many_calls_as_its_caps_allow(monkeypatch, caps, most):
+    in_flight, start = [], pool.ActorPool.start
+
+    def counted(self, *arguments):
+        in_flight.append(len(self._owners) + 1)
+        return start(self, *arguments)
+
+    monkeypatch.setattr(pool.ActorPool, "start", counted)
+    strategy = data.ActorPoolStrategy(size=1, max_tasks_in_flight_per_actor=6, **caps)
+    dataset = blocks(12).materialize().map_batches(Same, compute=strategy)
+    dataset.context.target_max_block_size = 1000
+    assert len(dataset.take_all()) == 12
+    assert max(in_flight) == most
+
+
+def test_a_pool_that_fits_on_no_node_is_named():
+    with pytest.raises(ActorUnschedulableError, match=r"MapBatches\(Same\) needs 99 CPUs"):
+        blocks(1).map_batches(Same, num_cpus=99).take_all()
+
+
+def test_excluded_resources_are_left_to_others(caplog):
+    dataset = blocks(4).map_batches(Same, concurrency=4)
+    dataset.context.execution_options.exclude_resources = data.ExecutionResources(cpu=3)
+    assert len(dataset.take_all()) == 4
+    assert dataset._last_run[0]().operators[-1].peak_actors == 1
+    assert "There is room for 1" in caplog.text

@@ -11,6 +11,7 @@ import sunglint
 from sunglint import data
 from sunglint.data import collate_fn
 from sunglint.data._ingest.shards import make_shards
+from sunglint.data.exceptions import ExecutionTimeoutError
 
 pytestmark = pytest.mark.usefixtures("shared_session")
 
@@ -30,14 +31,21 @@ def consumer():
             for _ in shard.iter_rows():
                 os.kill(os.getpid(), signal.SIGKILL)
 
-    return Consumer
+    made = []
+
+    def consumer():
+        made.append(Consumer.remote())
+        return made[-1]
+
+    yield consumer
+    for each in made:
+        sunglint.kill(each)
 
 
-def large(patience_s):
+def large():
     """Twenty blocks, of which the budget holds four."""
     dataset = data.range(20_000, override_num_blocks=20)
     dataset.context.execution_options.resource_limits.object_store_memory = 32_000
-    dataset.context.execution_no_progress_timeout_s = patience_s
     return dataset
 
 
@@ -59,7 +67,7 @@ def test_ingest_flows_while_its_consumers_hold_every_cpu_and_runs_once_an_epoch(
             (tmp_path / os.urandom(8).hex()).touch()
             return batch
 
-    workers = [consumer.remote() for _ in range(2)]
+    workers = [consumer() for _ in range(2)]
     sunglint.get([worker.__ray_ready__.remote() for worker in workers])
     dataset = data.range(60, override_num_blocks=6).map_batches(Count, concurrency=1)
     shards = make_shards(dataset, 2, borrowed_cpus=4)
@@ -72,12 +80,10 @@ def test_ingest_flows_while_its_consumers_hold_every_cpu_and_runs_once_an_epoch(
     shards.release()
     with pytest.raises(RuntimeError, match="Shard 0 can no longer be read"):
         ids(shards.iterators[0])
-    for worker in workers:
-        sunglint.kill(worker)
 
 
 def test_a_consumer_that_stops_early_or_finishes_does_not_hold_up_the_others():
-    shards = make_shards(large(patience_s=60), 3)
+    shards = make_shards(large(), 3)
     steady, early, _ = shards.iterators
     shards.finish(2)
     for _ in early.iter_rows():
@@ -86,7 +92,7 @@ def test_a_consumer_that_stops_early_or_finishes_does_not_hold_up_the_others():
 
 
 def test_a_consumer_that_runs_ahead_into_the_next_epoch_does_not_block_this_one():
-    hasty, *others = large(patience_s=60).streaming_split(3, equal=True)
+    hasty, *others = large().streaming_split(3, equal=True)
     behind = [iter(shard.iter_batches(batch_size=100)) for shard in others]
     rows = [len(next(each)["id"]) for each in behind]
     for batches_to_take in (1, 3):
@@ -97,12 +103,13 @@ def test_a_consumer_that_runs_ahead_into_the_next_epoch_does_not_block_this_one(
 
 
 def test_a_dead_consumer_is_named_once_its_rows_fill_the_budget(consumer):
-    # Warm workers, so that only the wait for the other shard can run out of patience.
-    large(patience_s=60).map_batches(lambda batch: batch).count()
-    alive, doomed = large(patience_s=3).streaming_split(2)
+    # It starts no task, so only the wait for the other shard can run out of patience.
+    dataset = large().materialize().limit(20_000)
+    dataset.context.execution_no_progress_timeout_s = 0.2
+    alive, doomed = dataset.streaming_split(2)
     with pytest.raises(sunglint.exceptions.RayActorError):
-        sunglint.get(consumer.remote().die_reading.remote(doomed))
-    with pytest.raises(TimeoutError, match=r"Shard 0 has waited \d+ s for shard 1"):
+        sunglint.get(consumer().die_reading.remote(doomed))
+    with pytest.raises(ExecutionTimeoutError, match=r"Shard 0 has waited \d+ s for shard 1"):
         ids(alive)
 
 

@@ -132,3 +132,14 @@ def test_automatic_batches_are_bounded_in_bytes():
 def test_a_column_is_added_or_replaced_from_each_format(batch_format, fn, expected, name):
     (block,) = applied(AddColumn, fn, IDS[:3], column=name, batch_format=batch_format)
     assert block.to_pydict() == {"id": [0, 1, 2], name: expected}
+
+
+def test_an_async_function_that_exits_does_not_leave_its_caller_waiting():
+    async def leave(status):
+        if status:
+            raise SystemExit(status)
+        return "stayed"
+
+    with pytest.raises(SystemExit):
+        list(UserFunction.parse(leave).results([3]))
+    assert UserFunction.parse(leave)(0) == "stayed"

@@ -28,6 +28,6 @@ def queue_bytes(budget: int, operators: int) -> int:
     return budget // (2 * max(operators, 1))
 
 
-def window(room: Room, tasks: int, block_bytes: int) -> int:
+def window(queue_bytes: int, tasks: int, block_bytes: int) -> int:
     """How many blocks a task may store unasked. It is paused once it has stored that many."""
-    return max(2, min(room.queue_bytes // (tasks * block_bytes), _LARGEST_WINDOW))
+    return max(2, min(queue_bytes // (tasks * block_bytes), _LARGEST_WINDOW))

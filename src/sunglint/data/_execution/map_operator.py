@@ -107,7 +107,7 @@ class MapOperator(Operator):
         if strategy and strategy.max_num_outputs_per_actor:
             self._most_ahead = allowance.size * strategy.max_num_outputs_per_actor
 
-    def _open(self, room: Room) -> Runner:
+    def _open(self) -> Runner:
         submitter, context = self.submitter, self.submitter.context
         if context.target_max_block_size is not None:
             context = replace(context, target_max_block_size=submitter.block_bytes)
@@ -119,7 +119,7 @@ class MapOperator(Operator):
                 "function, or in a class's constructor."
             ) from None
         block_bytes = min(submitter.block_bytes, _LARGEST_GUESS)
-        window = self._window = budget.window(room, self._at_once, block_bytes)
+        window = self._window = budget.window(self._queue_bytes, self._at_once, block_bytes)
         self._window_bytes = window * block_bytes
         request = self.demand.request
         assignment = Assignment(self.name, submitter, request, self._allowance, program, window)
@@ -204,7 +204,7 @@ class MapOperator(Operator):
         self._queue_bytes = room.queue_bytes
         if self._strategy and (most := self._strategy.max_num_output_bytes_per_actor):
             self._queue_bytes = min(self._queue_bytes, most * self._most)
-        runner = self._runner = self._runner or self._open(room)
+        runner = self._runner = self._runner or self._open()
         moved = self._feed.gather()
         if self._feed.ended and not self._tasks:
             runner.stop()

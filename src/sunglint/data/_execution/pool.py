@@ -19,7 +19,12 @@ from sunglint.data._execution.budget import Room
 from sunglint.data._execution.runners import LOST_WORKER, Assignment, Call, Runner, Stream
 from sunglint.data._execution.task import PoolWorker, Work
 from sunglint.data._plan.compute import ActorPoolStrategy, Request
-from sunglint.exceptions import ActorDiedError, GetTimeoutError, WorkerCrashedError
+from sunglint.exceptions import (
+    ActorDiedError,
+    ActorUnschedulableError,
+    GetTimeoutError,
+    WorkerCrashedError,
+)
 
 logger = logging.getLogger("sunglint.data")
 
@@ -167,6 +172,9 @@ class ActorPool(Runner):
     def _started(self, actor: _Actor, ready: ObjectRef[Any]) -> None:
         try:
             objects.get(ready)
+        except ActorUnschedulableError as error:
+            named = str(error).replace(f"The actor {PoolWorker.__name__}", self._name)
+            raise ActorUnschedulableError(named) from None
         except LOST_WORKER as error:
             if isinstance(error, ActorDiedError) and error.cause is not None:
                 raise ActorDiedError(

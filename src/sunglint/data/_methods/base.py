@@ -36,6 +36,8 @@ class DatasetBase:
         self._plan = plan
         self._context = context
         self._known_schema: pa.Schema | None = None
+        self._emptied_plan: Node | None = None
+        """The plan that was materialised, if it gave no block to take a schema from."""
         self._name: str | None = None
         self._last_run: list[Snapshot] = []
         """The figures of the latest execution, or of the one that materialised this, if any."""
@@ -76,6 +78,7 @@ class DatasetBase:
         kept = [piece for piece in pieces if piece.rows] or pieces[:1]
         holder = MaterializedDataset(Stored(kept), self._context.copy())
         holder._name, holder._last_run = self._name, [*self._last_run]
+        holder._emptied_plan = None if kept else self._emptied_plan or self._plan
         return holder
 
     def _submitter(self, lent_cpus: float = 0) -> Submitter:

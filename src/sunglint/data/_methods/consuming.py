@@ -17,7 +17,6 @@ from sunglint.data._execution.submitter import Submitter
 from sunglint.data._methods.base import DatasetBase
 from sunglint.data._methods.presumed_schema import presumed_schema
 from sunglint.data._plan.compute import Request
-from sunglint.data._plan.nodes import Node
 from sunglint.data.block import BlockAccessor
 from sunglint.data.iterator import DataIterator, fetch
 
@@ -26,9 +25,6 @@ if TYPE_CHECKING:
 
 
 class ConsumingMethods(DatasetBase):
-    _emptied_plan: Node | None = None
-    """The plan that was materialised, if it gave no block to take a schema from."""
-
     def iterator(self) -> DataIterator:
         """An iterator over the whole dataset, which can be sent to a task or an actor."""
         return DataIterator(self._execute, functools.partial(self._schema, 0), self._context)
@@ -121,11 +117,7 @@ class ConsumingMethods(DatasetBase):
 
     def materialize(self) -> MaterializedDataset:
         """Run the dataset and keep its blocks, so that later uses do not run it again."""
-        pieces = list(self._execute())
-        stored = self._holding(pieces)
-        if not pieces:
-            stored._emptied_plan = self._emptied_plan or self._plan
-        return stored
+        return self._holding(list(self._execute()))
 
     def to_arrow_refs(self) -> list[ObjectRef[pa.Table]]:
         """Run the dataset, and return a ref to each block as an Arrow table."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import os
@@ -164,5 +165,12 @@ _loop_lock = threading.Lock()
 def _loop(pid: int) -> asyncio.AbstractEventLoop:
     """One loop for each process, so that a connection opened in one call serves the next."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="sunglint-data-async", daemon=True).start()
+    threading.Thread(target=_serve, args=[loop], name="sunglint-data-async", daemon=True).start()
     return loop
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    # A coroutine that raises one of these also stops its loop, before its caller has been told.
+    while True:
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
