@@ -95,7 +95,7 @@ def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
         return python_objects.TYPE
     holds_arrays = all(tensors.is_tensor(kind) or tensors.is_list(kind) for kind in pair)
     if holds_arrays and any(map(tensors.is_tensor, pair)):
-        return tensors.common_type(*pair, _common_type(first.value_type, second.value_type))
+        return tensors.common_type(first, second, _common_type(first.value_type, second.value_type))
     if pa.types.is_dictionary(first) != pa.types.is_dictionary(second):
         return _common_type(*(k.value_type if pa.types.is_dictionary(k) else k for k in pair))
     if any(map(pa.types.is_decimal, pair)):
@@ -170,7 +170,7 @@ def roomy(schema: pa.Schema) -> pa.Schema:
 
 
 def _has_narrow_indices(field: pa.Field) -> bool:
-    return pa.types.is_dictionary(field.type) and field.type.index_type.bit_width < 32
+    return bool(pa.types.is_dictionary(field.type) and field.type.index_type.bit_width < 32)
 
 
 def _roomy(field: pa.Field) -> pa.Field:
