@@ -53,6 +53,7 @@ def test_datas_classes_are_found_in_the_modules_where_ray_defines_them(aliased):
         from ray.data.datasource.partitioning import Partitioning
         from ray.data.exceptions import ExecutionTimeoutError
         from ray.data.preprocessors.scaler import StandardScaler
+        from ray.data.checkpoint.interfaces import CheckpointConfig
         from ray.data.read_api import read_csv
         import ray
 

@@ -437,3 +437,12 @@ def test_columns_in_another_order_never_reach_a_database_unnoticed(tmp_path):
         assert database.execute("SELECT * FROM t").fetchall() == [(1, 2), (1, 2)]
     with pytest.raises(ValueError, match=r"columns \['a', 'b'\] while others have \['b', 'a'\]"):
         write(blocks=2)
+
+
+@embedded
+@in_session
+def test_csv_takes_bytes_that_are_text_and_names_a_column_of_others(tmp_path):
+    data.from_items([{"raw": "é".encode()}]).write_csv(tmp_path / "text")
+    assert data.read_csv(tmp_path / "text").take_all() == [{"raw": "é"}]
+    with pytest.raises(ValueError, match="'raw' has bytes that are not UTF-8"):
+        data.from_items([{"raw": b"\xff"}]).write_csv(tmp_path / "other")

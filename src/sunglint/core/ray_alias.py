@@ -31,6 +31,7 @@ MOVED_PACKAGES = {
     "ray.data._internal.compute": "sunglint.data",
     "ray.data._internal.savemode": "sunglint.data",
     "ray.data._internal": "sunglint.data",
+    "ray.data.checkpoint.interfaces": "sunglint.data.checkpoint",
     "ray.data.datasource.datasource": "sunglint.data.datasource",
     "ray.data.datasource.file_based_datasource": "sunglint.data.datasource",
     "ray.data.datasource.partitioning": "sunglint.data.datasource",

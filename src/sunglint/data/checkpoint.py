@@ -15,6 +15,7 @@ __all__ = [
     "InvalidCheckpointingConfig",
     "InvalidCheckpointingOperators",
 ]
+__path__: list[str] = []  # So that the alias can give Ray's `data.checkpoint.interfaces`.
 
 _BUCKET_VARIABLE = "RAY_DATA_CHECKPOINT_PATH_BUCKET"
 

@@ -5,9 +5,9 @@ import time
 
 import psutil
 import pytest
-from sunglint.cluster_utils import Cluster
 
 import sunglint as ray
+from sunglint.cluster_utils import Cluster
 from sunglint.core import session
 from sunglint.exceptions import ActorDiedError, NodeDiedError, RayError
 from sunglint.util import placement_group, placement_group_table

@@ -41,4 +41,22 @@ class CSVDatasink(TableSink):
                     "Drop it, or use write_parquet or write_json."
                 )
         with pyarrow.csv.CSVWriter(file, first.schema, **options) as writer:
-            yield writer.write_table
+
+            def append(block: Block) -> None:
+                _check_bytes(block)
+                writer.write_table(block)
+
+            yield append
+
+
+def _check_bytes(block: Block) -> None:
+    """Arrow's own error would not name the column."""
+    for field, column in zip(block.schema, block.columns, strict=True):
+        if pa.types.is_binary(field.type) or pa.types.is_large_binary(field.type):
+            try:
+                column.cast(pa.large_string())
+            except pa.ArrowInvalid:
+                raise ValueError(
+                    f"The column {field.name!r} has bytes that are not UTF-8 text, which CSV "
+                    "cannot hold. Encode them, as base64 for one, or use write_parquet."
+                ) from None
