@@ -70,6 +70,15 @@ def test_either_side_may_be_empty(kind):
 
 
 @embedded
+@pytest.mark.parametrize("kind", ["inner", "left_outer", "left_semi", "left_anti"])
+def test_the_columns_of_a_function_that_no_row_reached_can_be_used_after_a_join(kind):
+    nothing = dataset(id=[1]).filter(expr=col("id") > 1).map(lambda row: row | {"new": 1})
+    joined = nothing.join(dataset(id=[1], b=[2]), kind, 2)
+    assert joined.filter(expr=col("new") == 1).take_all() == []
+    assert "id" in joined.schema().names
+
+
+@embedded
 def test_the_guessed_key_type_of_an_empty_side_does_not_count():
     joined = dataset(id=[2**60 + 1]).join(dataset(id=np.array([])), "full_outer", 2)
     assert joined.take_all() == [{"id": 2**60 + 1}]

@@ -94,6 +94,8 @@ class Join(Redistribution):
         self, inputs: Sequence[Node], run: Callable[[Node], Pieces], submitter: Submitter
     ) -> Sequence[Partition]:
         stored = [list(run(each)) for each in inputs]
+        if self._has_no_rows_or_schema(stored):
+            return [outputs.no_rows(pa.schema([]))]
         layout = Layout.of(submitter)
         work = self._planned(stored, layout.partition_bytes)
         count = max(self.least_partitions, layout.count(sum(map(count_bytes, stored))))
@@ -105,6 +107,17 @@ class Join(Redistribution):
         ]
         tasks = [task for parts in zip(*divided, strict=True) for task in _tasks(work, parts)]
         return tasks or [outputs.no_rows(work.schema)]
+
+    def _has_no_rows_or_schema(self, stored: Sequence[Sequence[Piece]]) -> bool:
+        """A schema of only the keys would make later operators miss that side's other columns."""
+        kind = KINDS[self.kind]
+        keeps = kind.left, kind.right
+        return any(
+            not common_schema(stored[side])
+            and (kind.pairs or keeps[side] is not Keep.NONE)
+            and not (keeps[1 - side] is Keep.UNMATCHED and count_rows(stored[1 - side]))
+            for side in (LEFT, RIGHT)
+        )
 
     def _planned(self, stored: Sequence[Sequence[Piece]], most_bytes: int) -> _Work:
         schemas = []
