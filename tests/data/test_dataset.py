@@ -195,6 +195,7 @@ def test_after_a_filter_that_leaves_nothing_a_function_is_presumed_to_keep_its_c
     assert nothing.materialize().schema().names == ["id", "name"]
     assert nothing.split(2)[1].schema().names == ["id", "name"]
     assert list(nothing.select_columns(["name"]).to_pandas().columns) == ["name"]
+    assert nothing.filter(expr="added > 1").sort("added").schema().names == ["id", "name"]
     with pytest.raises(ValueError, match="The dataset is empty"):
         nothing.take_batch()
 

@@ -78,6 +78,15 @@ def test_the_columns_of_a_function_that_no_row_reached_can_be_used_after_a_join(
     assert "id" in joined.schema().names
 
 
+def test_an_outer_join_keeps_the_columns_ahead_of_a_function_that_no_row_reached(caplog):
+    rows = dataset(id=[1], a=["x"], b=[0]).filter(expr=col("id") > 1)
+    nothing = rows.map(lambda row: {"id": row["id"], "a": row["a"]})
+    joined = table_of(dataset(id=[1], b=[2]).join(nothing, "left_outer", 2))
+    assert joined.to_pylist() == [{"id": 1, "b": 2, "a": None}]
+    assert joined.schema.field("a").type == pa.string()
+    assert "no row reached a function of the right dataset" in caplog.text
+
+
 @embedded
 def test_the_guessed_key_type_of_an_empty_side_does_not_count():
     joined = dataset(id=[2**60 + 1]).join(dataset(id=np.array([])), "full_outer", 2)

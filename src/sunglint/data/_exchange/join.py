@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ import pyarrow.compute as pc
 
 from sunglint.data._blocks.block import (
     Block,
+    BlockInfo,
     Piece,
     concat,
     conform,
@@ -29,6 +31,8 @@ from sunglint.data._exchange.scatter import Layout, common_schema, count_bytes, 
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._plan.nodes import Node, Partition, Pieces, Redistribution
 from sunglint.data._plan.step import Columns
+
+logger = logging.getLogger("sunglint.data")
 
 LEFT, RIGHT = 0, 1
 _SPARE_SUFFIXES = "_left", "_right"
@@ -96,6 +100,9 @@ class Join(Redistribution):
         stored = [list(run(each)) for each in inputs]
         if self._has_no_rows_or_schema(stored):
             return [outputs.no_rows(pa.schema([]))]
+        for side in (LEFT, RIGHT):
+            if KINDS[self.kind].pairs and not common_schema(stored[side]):
+                stored[side] = self._presumed(side, inputs[side], stored[1 - side], submitter)
         layout = Layout.of(submitter)
         work = self._planned(stored, layout.partition_bytes)
         count = max(self.least_partitions, layout.count(sum(map(count_bytes, stored))))
@@ -118,6 +125,27 @@ class Join(Redistribution):
             and not (keeps[1 - side] is Keep.UNMATCHED and count_rows(stored[1 - side]))
             for side in (LEFT, RIGHT)
         )
+
+    def _presumed(
+        self, side: int, plan: Node, others: Sequence[Piece], submitter: Submitter
+    ) -> list[Piece]:
+        """An empty block for a side of an outer join whose function no row has reached."""
+        from sunglint.data._methods.presumed_schema import presumed_schema  # It runs plans.
+
+        keys, taken = self.on[side], {name for each in others for name in each.schema.names}
+        schema = presumed_schema(plan, submitter.context, submitter.capacity.lent_cpus)
+        if schema is None:
+            return []
+        logger.warning(
+            "join: no row reached a function of the %s dataset, so it is presumed to keep its "
+            "columns. Any that it would add are missing from the result.",
+            ("left", "right")[side],
+        )
+        # A guess must not cause an error, so a name that would clash is left out.
+        fields = [f for f in schema if f.name in keys or any(self.suffixes) or f.name not in taken]
+        fields += [pa.field(key, pa.null()) for key in keys if key not in schema.names]
+        block = pa.Table.from_batches([], pa.schema(fields))
+        return [Piece(submitter.put(block), 0, *BlockInfo.of(block))]
 
     def _planned(self, stored: Sequence[Sequence[Piece]], most_bytes: int) -> _Work:
         schemas = []

@@ -1,7 +1,7 @@
 """The schema of a dataset whose function was given no rows, and so was never called.
 
-The function is presumed to keep its columns. That is only ever told to the user: inside an
-execution it would fail a later operator that wants a column which the function adds.
+The function is presumed to keep its columns. Where no row goes on, an execution does without
+that guess: it would fail a later operator that wants a column which the function adds.
 """
 
 from __future__ import annotations
@@ -11,8 +11,18 @@ import pyarrow as pa
 from sunglint.data._blocks.block import BlockInfo, Piece
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._methods.base import DatasetBase
-from sunglint.data._plan.nodes import Map, Node, Stored, Within, inputs_of, walk, with_inputs
+from sunglint.data._plan.nodes import (
+    Exchange,
+    Map,
+    Node,
+    Stored,
+    Within,
+    inputs_of,
+    walk,
+    with_inputs,
+)
 from sunglint.data._transforms.bad_rows import UserStep
+from sunglint.data._transforms.columns import Filter, Prefilter
 from sunglint.data._transforms.map_batches import AddColumn
 from sunglint.data.context import DataContext
 
@@ -34,6 +44,8 @@ def presumed_schema(plan: Node, context: DataContext, lent_cpus: float) -> pa.Sc
         if isinstance(step, AddColumn) and step.column not in empty[0].column_names:
             return empty[0].schema.append(pa.field(step.column, pa.null()))
         return empty[0].schema
+    if _keeps_columns(plan):
+        return empty[0].schema
     submitter = Submitter(context, lent_cpus)
     inputs = [Stored([Piece(submitter.put(block), 0, *BlockInfo.of(block))]) for block in empty]
     try:
@@ -44,6 +56,13 @@ def presumed_schema(plan: Node, context: DataContext, lent_cpus: float) -> pa.Sc
 
 def _calls_user(node: Node) -> bool:
     return isinstance(node, Map) and isinstance(node.steps[0], UserStep)
+
+
+def _keeps_columns(node: Node) -> bool:
+    """Filters and sorts need not be run, so they may use a column that the function adds."""
+    if isinstance(node, Map):
+        return all(isinstance(step, Filter | Prefilter) for step in node.steps)
+    return isinstance(node, Exchange) and node.work.keeps_rows
 
 
 def _found(plan: Node, context: DataContext, lent_cpus: float) -> pa.Schema | None:
