@@ -6,7 +6,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
@@ -50,7 +50,6 @@ class FileSource:
     counts_rows: bool = True
     """False if the format leaves out some of the rows that its inspections count."""
     pushdown: Pushdown = field(default_factory=Pushdown)
-    left_out: frozenset[str] = frozenset()
     _shared: _Shared = field(default_factory=_Shared)
 
     @property
@@ -72,13 +71,9 @@ class FileSource:
         """With a column such as "a.parquet#7", which is the same for a row in every run."""
         return replace(self, path_columns=replace(self.path_columns, row_id=column))
 
-    def without_files(self, paths: Collection[str]) -> FileSource:
-        return replace(self, left_out=self.left_out | frozenset(paths))
-
     def summary(self, submitter: Submitter, request: Request) -> Summary:
         survey = self._surveyed(submitter, request)
-        fragments = [each for each in survey.fragments if each.path not in self.left_out]
-        return Summary(self._rows(fragments), self._reading(survey).output_schema())
+        return Summary(self._rows(survey.fragments), self._reading(survey).output_schema())
 
     def partitions(
         self, submitter: Submitter, request: Request, count: int | None
@@ -126,7 +121,7 @@ class FileSource:
 
     def _wanted(self, fragments: Sequence[Fragment], survey: Survey) -> list[Fragment]:
         """Leave out the files whose paths show that no row of theirs is used."""
-        unwanted = set(self.left_out)
+        unwanted: set[str] = set()
         if self.pushdown.conditions and survey.complete and survey.schema is not None:
             tested = (self.pushdown.tested - survey.stored).intersection(survey.schema.names)
             paths = list(dict.fromkeys(fragment.path for fragment in fragments)) if tested else []
