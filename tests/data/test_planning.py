@@ -8,7 +8,7 @@ from sunglint.core.labels import Selector
 from sunglint.data import ActorPoolStrategy, TaskPoolStrategy
 from sunglint.data._blocks.block import Piece
 from sunglint.data._execution.allocation import Allowance, Capacity, Demand, allocate
-from sunglint.data._execution.submitter import narrow
+from sunglint.data._execution.placement import narrow
 from sunglint.data._ingest.dealer import Dealer
 from sunglint.data._plan.compute import Request
 from sunglint.data._sources.files import group_evenly

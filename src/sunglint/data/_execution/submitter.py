@@ -11,14 +11,14 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 from sunglint.core import actor_handle, objects, session
 from sunglint.core.actor_handle import ActorHandle
 from sunglint.core.decorator import remote
 from sunglint.core.engine import NodeInfo
-from sunglint.core.labels import Requirement, Selector
+from sunglint.core.labels import Selector
 from sunglint.core.refs import ObjectRef, ObjectRefGenerator, Waitable
 from sunglint.core.remote_function import RemoteFunction
 from sunglint.core.shared_storage import require_shared_folder
@@ -26,6 +26,7 @@ from sunglint.core.strategies import NodeAffinitySchedulingStrategy
 from sunglint.data._execution.allocation import Capacity
 from sunglint.data._execution.errors import explained
 from sunglint.data._execution.figures import Snapshot
+from sunglint.data._execution.placement import placement_options
 from sunglint.data._plan.compute import Request
 from sunglint.data.context import DataContext
 from sunglint.exceptions import RayError, RayTaskError
@@ -287,38 +288,8 @@ class Submitter:
         self._options(name, request, borrows=False)
 
     def _options(self, name: str, request: Request, borrows: bool) -> dict[str, Any]:
-        # Naming a strategy keeps the work out of a placement group that captures its children.
-        options = {
-            "scheduling_strategy": self.context.scheduling_strategy or "DEFAULT",
-            **request.options,
-        }
-        options["num_cpus"] = 0 if borrows else request.cpus
-        options["label_selector"] = narrow(self.selector, options.get("label_selector"), name)
-        options["fallback_strategy"] = [
-            {"label_selector": narrow(self.selector, entry["label_selector"], name)}
-            for entry in request.options.get("fallback_strategy", ())
-        ]
-        options["_preload"] = _preload()
-        return options
-
-
-def narrow(outer: Selector, inner: Mapping[str, str] | None, operator: str) -> dict[str, str]:
-    """The selector that matches only the nodes that both match."""
-    merged = {requirement.key: requirement for requirement in outer.requirements}
-    for own in Selector.parse(inner).requirements:
-        given = merged.get(own.key, own)
-        if given.negated and own.negated:
-            values = set(given.values) | set(own.values)
-        else:
-            allowed, other = (own, given) if given.negated else (given, own)
-            values = {value for value in allowed.values if other.matches({own.key: value})}
-        if not values:
-            raise ValueError(
-                f"{operator} asks for {own.key}={own.expression()!r}, but its dataset is bound "
-                f"to {own.key}={given.expression()!r}."
-            )
-        merged[own.key] = Requirement(own.key, tuple(sorted(values)), given.negated and own.negated)
-    return Selector(tuple(merged.values())).to_dict()
+        options = placement_options(self.selector, self.context.scheduling_strategy, name, request)
+        return options | {"num_cpus": 0 if borrows else request.cpus, "_preload": _preload()}
 
 
 @functools.cache
