@@ -88,6 +88,8 @@ def _show_story(run: Row) -> None:
     if run["metrics"] is not None:
         said = (f"{name}={text}" for name, text in _metric_cells(run["metrics"]).items())
         print(f"Last report: {printable(' '.join(said))}")
+    for name, count in run["dropped_rows"].items():
+        print(f"Rows of {printable(name)} dropped to give the ranks equal shares: {count}")
 
     _section("Attempts", [_with_fault(row) for row in run["attempts"]], [*_ATTEMPT, "reason"])
     _section("States", run["timeline"], ["time_ms", "attempt", "state", "reason"])

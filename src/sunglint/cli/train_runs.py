@@ -68,6 +68,7 @@ def describe(folder: Location) -> Row:
         **_summary(folder, story),
         "goodput": story.goodput,
         "metrics": _finite(metrics),
+        "dropped_rows": dict(story.dropped_rows),
         "attempts": list(map(_attempt, story.attempts)),
         "timeline": [
             {"time_ms": _ms(each.at), "attempt": each.attempt, "state": each.state}

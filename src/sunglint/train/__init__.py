@@ -12,6 +12,7 @@ from sunglint.train._config import (
     RunConfig,
     ScalingConfig,
 )
+from sunglint.train._data_config import DataConfig
 from sunglint.train._errors import ControllerError, TrainingFailedError, WorkerGroupError
 from sunglint.train._faults import Fault, FaultKind
 from sunglint.train._result import Result
@@ -44,6 +45,7 @@ __all__ = [
     "CheckpointConsistencyMode",
     "CheckpointUploadMode",
     "ControllerError",
+    "DataConfig",
     "FailureConfig",
     "Fault",
     "FaultKind",

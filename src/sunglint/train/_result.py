@@ -58,6 +58,8 @@ class Result:
     """What rank 0's training loop returned."""
     timeline: list[TimelineEntry] = field(default_factory=list, repr=False)
     """Each state that the run entered, with `at`, `state`, `attempt`, `reason` and `fault`."""
+    dropped_rows: dict[str, int] = field(default_factory=dict, repr=False)
+    """By dataset, the rows left out over all epochs so that the ranks got equal shares."""
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str], storage_filesystem: Any = None) -> Result:
@@ -107,6 +109,7 @@ def make_result(
         _storage_filesystem=folder.remote,
         return_value=return_value,
         timeline=story.timeline,
+        dropped_rows=dict(story.dropped_rows),
     )
 
 

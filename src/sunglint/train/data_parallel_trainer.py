@@ -21,6 +21,7 @@ from sunglint.train._config import (
     removed,
 )
 from sunglint.train._controller.shell import Controller
+from sunglint.train._data_config import DataConfig, checked_data_config
 from sunglint.train._hooks.arguments import TrainRunContext
 from sunglint.train._hooks.manager import CallbackManager
 from sunglint.train._result import Result
@@ -45,7 +46,7 @@ class DataParallelTrainer:
     """Runs one function on a group of workers, and restarts the group when it fails.
 
     `train_loop_per_worker` takes `train_loop_config`, or no argument. Each of `datasets` is
-    split equally among the workers, which read it with `get_dataset_shard`.
+    shared among the workers as `dataset_config` says, and read with `get_dataset_shard`.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class DataParallelTrainer:
         scaling_config: ScalingConfig | None = None,
         run_config: RunConfig | None = None,
         datasets: Mapping[str, Dataset] | None = None,
-        dataset_config: None = None,
+        dataset_config: DataConfig | None = None,
         validation_config: None = None,
         metadata: None = None,
         resume_from_checkpoint: None = None,
@@ -69,7 +70,7 @@ class DataParallelTrainer:
             f"Pass the checkpoint in train_loop_config. {_HOW_TO_RESUME}",
             resume_from_checkpoint=resume_from_checkpoint,
         )
-        refuse(name, dataset_config=dataset_config, validation_config=validation_config)
+        refuse(name, validation_config=validation_config)
         if not _takes_config(train_loop_per_worker) and train_loop_config:
             logger.warning(
                 "train_loop_per_worker has no required argument, so it is not given "
@@ -84,6 +85,7 @@ class DataParallelTrainer:
         self.run_config = run_config or RunConfig()
         check_type(self.run_config, RunConfig, "run_config")
         self.datasets = _checked_datasets(datasets)
+        self.dataset_config = checked_data_config(dataset_config, self.datasets)
 
     def fit(self) -> Result:
         """Train, resuming from the run's folder if it exists.
@@ -97,6 +99,7 @@ class DataParallelTrainer:
             self.train_loop_config,
             self.scaling_config,
             self.backend_config,
+            self.dataset_config,
         )
         loop = self._training_loop()
         folder = RunFolder(config.storage_context, config.checkpoint_config)

@@ -65,7 +65,7 @@ class Controller:
         own: list[RayTrainCallback] = [
             self._journal,
             *_telemetry.callbacks(run, self._journal.record),
-            DatasetsCallback(datasets),
+            DatasetsCallback(datasets, run.dataset_config, self._journal.record),
             BackendCallback(run.backend_config, lambda: self._hooks),
         ]
         self._hooks: CallbackManager = CallbackManager([*own, *config.callbacks])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sunglint.train._checkpoint import Checkpoint
     from sunglint.train._config import RunConfig, ScalingConfig
+    from sunglint.train._data_config import DataConfig
     from sunglint.train.backend import BackendConfig
 
 
@@ -28,6 +29,7 @@ class TrainRunContext:
     train_loop_config: dict[str, Any] | None
     scaling_config: ScalingConfig
     backend_config: BackendConfig
+    dataset_config: DataConfig
 
     def get_run_config(self) -> RunConfig:
         """The same as `run_config`."""

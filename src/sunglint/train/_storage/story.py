@@ -6,6 +6,7 @@
     report     rank 0's metrics, and the checkpoint's name or null
     failure    fault, and the whole text as error
     progress   goodput and step times
+    ingest     dataset, and the dropped_rows that equal splitting left out in this attempt
     annotation rank, message, severity, fields
 
 Readers pass over the kinds and keys that they don't know.
@@ -15,6 +16,7 @@ from __future__ import annotations
 
 import json
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -39,6 +41,7 @@ _NEEDED: dict[str, dict[str, Any]] = {
     "attempt": {"workers": list},
     "report": {"metrics": dict},
     "failure": {"error": str},
+    "ingest": {"dataset": str, "dropped_rows": int},
 }
 
 
@@ -78,6 +81,7 @@ class Story:
         self.attempts: list[Attempt] = []
         self.last_metrics: Metrics | None = None
         self.goodput: float | None = None
+        self.dropped_rows: Counter[str] = Counter()
 
     @classmethod
     def read(cls, folder: Location) -> Story:
@@ -126,6 +130,8 @@ class Story:
                 attempt.reports += 1
             case "failure":
                 attempt.errors.append(record["error"])
+            case "ingest":
+                self.dropped_rows[record["dataset"]] += record["dropped_rows"]
             case "progress":
                 self.goodput = record.get("goodput")
 

@@ -223,14 +223,14 @@ def annotate(
         run.ask("annotate()", Note({"message": message, "severity": severity, "fields": fields}))
 
 
-def get_dataset_shard(dataset_name: str | None = None, state_dict: None = None) -> DataIterator:
-    """Return this rank's share of one of the trainer's `datasets`. Each pass is an epoch."""
-    shards = current_run("get_dataset_shard").shards
-    refuse("get_dataset_shard", state_dict=state_dict)
-    if dataset_name is None and len(shards) == 1:
-        return next(iter(shards.values()))
-    if dataset_name is None or dataset_name not in shards:
-        raise KeyError(
-            f"The trainer has no dataset named {dataset_name!r}. Its datasets are {list(shards)}."
-        )
-    return shards[dataset_name]
+def get_dataset_shard(
+    dataset_name: str | None = None,
+    state_dict: Mapping[str, Any] | None = None,
+    *,
+    split: bool = True,
+) -> DataIterator:
+    """Return this rank's share of one of the trainer's `datasets`. Each pass is an epoch.
+
+    It goes on from where the shard's `state_dict()` was taken. `split=False` gives every row.
+    """
+    return current_run("get_dataset_shard").datasets.get(dataset_name, state_dict, split)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from sunglint.train._checkpoint import Checkpoint
+from sunglint.train._datasets import WorkerDatasets
 from sunglint.train._errors import add_note
 from sunglint.train._faults import stamp
 from sunglint.train._hooks.manager import CallbackManager
@@ -31,7 +32,6 @@ from sunglint.train._worker.uploads import Background, Shipment
 from sunglint.train.callback import TrainContextCallback
 
 if TYPE_CHECKING:
-    from sunglint.data import DataIterator
     from sunglint.train._worker.context import TrainContext
 
 
@@ -47,7 +47,7 @@ class Rank:
         self.storage = storage
         self.checkpoint = checkpoint
         self.callbacks = callbacks
-        self.shards: dict[str, DataIterator] = {}
+        self.datasets = WorkerDatasets()
         self.lines = Lines()
         self.uploads = Background(self._fail_from_background)
         self._pid = os.getpid()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from sunglint.train._config import RunConfig, ScalingConfig, check_type
+from sunglint.train._data_config import DataConfig
 from sunglint.train.data_parallel_trainer import DataParallelTrainer
 from sunglint.train.torch._backend import TorchConfig
 
@@ -25,7 +26,7 @@ class TorchTrainer(DataParallelTrainer):
         scaling_config: ScalingConfig | None = None,
         run_config: RunConfig | None = None,
         datasets: Mapping[str, Dataset] | None = None,
-        dataset_config: None = None,
+        dataset_config: DataConfig | None = None,
         validation_config: None = None,
         metadata: None = None,
         resume_from_checkpoint: None = None,
