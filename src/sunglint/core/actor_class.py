@@ -11,6 +11,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 from sunglint.core import session
 from sunglint.core.actor_handle import ActorHandle
 from sunglint.core.actor_interface import METHOD_OPTIONS, ActorInterface, inspect_class
+from sunglint.core.confinement import thread_bounds, with_bounds
 from sunglint.core.options import Kind, Options
 from sunglint.core.signature import Signature
 from sunglint.core.specs import ActorSpec, Code, TaskSpec
@@ -90,8 +91,9 @@ class ActorClass(Generic[T]):
         self._signature.check(args, kwargs)
         if self._spec.get_if_exists and self._spec.name is None:
             raise ValueError("get_if_exists=True needs a name.")
-        engine = session.engine()
-        actor = engine.create_actor(self._code, self._constructor, self._spec, args, kwargs)
+        bounds = thread_bounds.get()
+        constructor = with_bounds(self._constructor, bounds) if bounds else self._constructor
+        actor = session.engine().create_actor(self._code, constructor, self._spec, args, kwargs)
         return ActorHandle(actor, self._interface)
 
     def options(self, **options: Any) -> ActorClass[T]:

@@ -77,6 +77,7 @@ def overlay(parent: Environment, child: Environment) -> Environment:
         py_modules=child.py_modules or parent.py_modules,
         pip=child.pip or parent.pip,
         preload=child.preload,
+        within=child.within or parent.within,
     )
 
 

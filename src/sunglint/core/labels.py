@@ -32,6 +32,9 @@ class Requirement(Struct, frozen=True, array_like=True):
         body = self.values[0] if len(self.values) == 1 else f"in({','.join(self.values)})"
         return f"!{body}" if self.negated else body
 
+    def __str__(self) -> str:
+        return f"{self.key}={self.expression()!r}"
+
 
 class Selector(Struct, frozen=True, array_like=True):
     """Requirements that must all hold. Spellings that mean the same parse to equal values."""
@@ -47,6 +50,25 @@ class Selector(Struct, frozen=True, array_like=True):
 
     def matches(self, labels: Mapping[str, str]) -> bool:
         return all(requirement.matches(labels) for requirement in self.requirements)
+
+    def narrowed(self, other: Selector, asker: str, holder: str) -> Selector:
+        """What matches both. If nothing can, the error names who asks and who is bound to this."""
+        merged = {requirement.key: requirement for requirement in self.requirements}
+        for own in other.requirements:
+            given = merged.get(own.key, own)
+            negated = given.negated and own.negated
+            if negated:
+                values = {*given.values, *own.values}
+            else:
+                allowed, test = (own, given) if given.negated else (given, own)
+                values = {value for value in allowed.values if test.matches({own.key: value})}
+            if not values:
+                raise ValueError(
+                    f"{asker} asks for {own}, but {holder} is bound to {given}. "
+                    "It may narrow that selector, and cannot leave it."
+                )
+            merged[own.key] = Requirement(own.key, tuple(sorted(values)), negated)
+        return Selector(tuple(merged[key] for key in sorted(merged)))
 
     def to_dict(self) -> dict[str, str]:
         """The normal spelling, with no spaces."""

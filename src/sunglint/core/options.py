@@ -150,8 +150,9 @@ OPTIONS: dict[str, Option] = {
     "lifetime": Option(Kind.ACTOR, _lifetime),
     "namespace": Option(Kind.ACTOR, _nonempty),
     "get_if_exists": Option(Kind.ACTOR, _of_type(bool), False),
-    # For Sunglint's own libraries; see `Environment.preload` and `TaskSpec.spill_above`.
+    # For Sunglint's own libraries; see the fields of `Environment` and `TaskSpec`.
     "_preload": Option(_PLACED, _modules, ()),
+    "_within": Option(_PLACED, Selector.parse, labels.ANY_NODE),
     "_spill_above": Option(_CALLED, _at_least(0)),
 }
 
@@ -203,8 +204,8 @@ class Options(dict[str, Any]):
     def placed(self, default_cpus: float) -> dict[str, Any]:
         """The `placement` and `environment` fields of a task's or constructor's spec."""
         environment = self["runtime_env"]
-        if self["_preload"]:
-            environment = structs.replace(environment, preload=self["_preload"])
+        if (preload := self["_preload"]) or self["_within"]:
+            environment = structs.replace(environment, preload=preload, within=self["_within"])
         return {"placement": self._placement(default_cpus), "environment": environment}
 
     def _placement(self, default_cpus: float) -> Placement:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, cast, get_args
 
 from sunglint.core import session
+from sunglint.core.confinement import confine_group, current_bounds
 from sunglint.core.engine import GroupInfo
 from sunglint.core.ids import PlacementGroupID
 from sunglint.core.labels import ANY_NODE, Selector
@@ -94,6 +95,7 @@ def placement_group(
         name or "",
         detached=lifetime == "detached",
     )
+    spec = confine_group(spec, current_bounds())
     return _handle(session.engine().create_group(spec), spec)
 
 

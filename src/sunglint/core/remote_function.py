@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
 
 from sunglint.core import session
+from sunglint.core.confinement import thread_bounds, with_bounds
 from sunglint.core.engine import Engine, Submit
 from sunglint.core.options import Kind, Options
 from sunglint.core.refs import ObjectRef
@@ -55,6 +56,9 @@ class RemoteFunction(Generic[R]):
         """Start a task, and return a ref to its result at once."""
         if kwargs or len(args) not in self._signature.counts:
             self._signature.check(args, kwargs)
+        if bounds := thread_bounds.get():
+            submit = session.engine().prepare_task(self._code, with_bounds(self._spec, bounds))
+            return submit(args, kwargs)  # type: ignore[no-any-return]
         prepared = self._prepared
         if prepared is None or prepared[0] is not session.current:
             engine = session.engine()

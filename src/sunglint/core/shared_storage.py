@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from sunglint.core import objects, session
+from sunglint.core.confinement import current_bounds
 from sunglint.core.decorator import remote
 from sunglint.core.labels import Selector
 from sunglint.core.refs import ObjectRef
@@ -36,10 +37,12 @@ def require_shared_folder(
     if engine.capabilities.shared_disk:
         return
     selector, own = Selector.parse(label_selector), engine.identity().node_id
+    bounds = current_bounds()
     others = [
         node
         for node in engine.nodes()
-        if node.alive and node.node_id != own and selector.matches(node.labels)
+        if node.alive and node.node_id != own
+        if selector.matches(node.labels) and bounds.matches(node.labels)
     ]
     if not others:
         return

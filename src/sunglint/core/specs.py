@@ -46,6 +46,8 @@ class Environment(Struct, frozen=True, array_like=True, cache_hash=True):
     pip: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()
     """A hint, not inherited: slow imports that an engine may do once for many workers."""
+    within: Selector = ANY_NODE
+    """Binds the work, and all that it starts. See `confinement`."""
 
 
 class TaskSpec(Struct, frozen=True, array_like=True, cache_hash=True):

@@ -15,6 +15,7 @@ import ray
 from msgspec.structs import replace
 from ray.exceptions import RayError
 
+from sunglint.core.confinement import Layout, confine_call
 from sunglint.core.engine import Args, Kwargs, NodeInfo
 from sunglint.core.environment import as_dict, overlay
 from sunglint.core.refs import ObjectRef
@@ -42,6 +43,8 @@ from sunglint.history.events import TaskDefinition, TaskType
 
 _Send = Callable[[bytes, Sequence[Any], Kwargs], Any]
 """Hands Ray a call: its header and its arguments."""
+
+_LAYOUT = Layout(lambda: [record.info for record in internals.node_records()], internals.groups)
 
 
 class _Route(NamedTuple):
@@ -250,6 +253,7 @@ class Submitter:
 
     def _place(self, spec: TaskSpec, caller: Scope) -> tuple[TaskSpec, dict[str, Any], str | None]:
         """Return the spec with what it inherits, Ray's options for it, and why it cannot run."""
+        spec = confine_call(spec, caller.environment.within, _LAYOUT)
         where = spec.placement
         if where.inherit_group and caller.captured_group is not None:
             where = replace(where, group_id=caller.captured_group, capture_children=True)

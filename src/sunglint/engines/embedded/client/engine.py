@@ -13,6 +13,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from sunglint.core import session
+from sunglint.core.confinement import Layout, confine_call
 from sunglint.core.engine import (
     ActorRef,
     Args,
@@ -23,6 +24,7 @@ from sunglint.core.engine import (
     SessionInfo,
     Submit,
 )
+from sunglint.core.labels import ANY_NODE
 from sunglint.core.refs import ObjectRef, Waitable
 from sunglint.core.specs import ActorSpec, Code, GroupSpec, TaskSpec
 from sunglint.engines.embedded import wire
@@ -47,6 +49,8 @@ class EmbeddedEngine(Endpoint):
         self.table = Table(self)
         self.codec = Codec(self)
         self._methods: dict[TaskSpec, Ref] = {}
+        self._bounds = ANY_NODE
+        """Fixed for a worker's life, since it runs only the work of one environment."""
         self._last_item: wire.Yielded | None = None
         self._background: SimpleQueue[Callable[[], None] | None] | None = None
         self._handlers[wire.Ready] = self.table.on_ready
@@ -190,7 +194,11 @@ class EmbeddedEngine(Endpoint):
         return definition
 
     def prepare_task(self, code: Code, spec: TaskSpec) -> Submit:
-        return calls.submitter(self, calls.define(self, code, spec), spec)
+        return calls.submitter(self, self._define_placed(code, spec), spec)
+
+    def _define_placed(self, code: Code, spec: TaskSpec) -> Ref:
+        confined = confine_call(spec, self._bounds, Layout(self.nodes, self.groups))
+        return calls.define(self, code, confined)
 
     def cancel(self, ref: Any, force: bool, recursive: bool) -> None:
         if getattr(ref, "_engine", None) is not self:
@@ -205,7 +213,7 @@ class EmbeddedEngine(Endpoint):
     ) -> ActorRef:
         if self.connection.ended:
             self.raise_ended()
-        definition = calls.define(self, code, constructor)
+        definition = self._define_placed(code, constructor)
         keep: list[Ref] = []
         data, dependencies = calls.pack_arguments(self, constructor, args, kwargs, keep)
         actor_id = self.new_id()

@@ -49,6 +49,7 @@ class WorkerEngine(EmbeddedEngine):
     def __init__(self, channel: socket.socket, start: startup.WorkerStart) -> None:
         super().__init__(channel)
         self._start = start
+        self._bounds = start.environment.within
         self.actor: wire.Become | None = None
         self.constructor: Call | None = None
         self.main_call: Call | None = None
