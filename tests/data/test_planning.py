@@ -8,7 +8,6 @@ from sunglint.core.labels import Selector
 from sunglint.data import ActorPoolStrategy, TaskPoolStrategy
 from sunglint.data._blocks.block import Piece
 from sunglint.data._execution.allocation import Allowance, Capacity, Demand, allocate
-from sunglint.data._execution.placement import narrow
 from sunglint.data._ingest.dealer import Dealer
 from sunglint.data._plan.compute import Request
 from sunglint.data._sources.files import group_evenly
@@ -115,8 +114,8 @@ def test_an_operator_can_only_narrow_its_datasets_selector(outer, inner):
     both = [Selector.parse({"zone": each}) for each in (outer, inner)]
     expected = [node for node in nodes if all(selector.matches(node) for selector in both)]
     if expected:
-        narrowed = Selector.parse(narrow(both[0], {"zone": inner}, "Map"))
+        narrowed = both[0].narrowed(both[1], "Map", "its dataset")
         assert list(filter(narrowed.matches, nodes)) == expected
     else:
         with pytest.raises(ValueError, match=r"Map asks for zone=.* is bound to zone="):
-            narrow(both[0], {"zone": inner}, "Map")
+            both[0].narrowed(both[1], "Map", "its dataset")

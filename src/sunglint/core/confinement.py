@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from sunglint.core import session
 from sunglint.core.engine import GroupInfo, NodeInfo
-from sunglint.core.labels import Selector
+from sunglint.core.labels import ANY_NODE, Selector
 from sunglint.core.specs import GroupSpec, Placement, TaskSpec
 
 INHERITED = "the work that starts it"
@@ -36,7 +36,8 @@ class Layout(NamedTuple):
 @contextlib.contextmanager
 def within(bounds: Selector) -> Iterator[None]:
     """Bind what this thread starts meanwhile. It is for users' hooks that run in a driver."""
-    token = thread_bounds.set(current_bounds().narrowed(bounds, "A hook", INHERITED))
+    outer = thread_bounds.get() or ANY_NODE
+    token = thread_bounds.set(outer.narrowed(bounds, "A hook", INHERITED))
     try:
         yield
     finally:
@@ -45,7 +46,8 @@ def within(bounds: Selector) -> Iterator[None]:
 
 def current_bounds() -> Selector:
     """What holds the work that the calling code starts."""
-    return thread_bounds.get() or session.engine().identity().environment.within
+    inherited = session.engine().identity().environment.within
+    return inherited.narrowed(thread_bounds.get() or ANY_NODE, "A hook", INHERITED)
 
 
 def with_bounds(spec: TaskSpec, inherited: Selector) -> TaskSpec:

@@ -10,13 +10,13 @@ from sunglint.core import objects
 from sunglint.data._execution.assembly import assemble, placed
 from sunglint.data._execution.figures import State, Tally
 from sunglint.data._execution.operators import Operator, tree
+from sunglint.data._execution.placement import check_plan
 from sunglint.data._execution.scheduling import Scheduler
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._execution.tolerance import Pardons
 from sunglint.data._insight.observer import Observer
 from sunglint.data._plan.nodes import (
     Exchange,
-    Map,
     Node,
     Pieces,
     Read,
@@ -26,7 +26,7 @@ from sunglint.data._plan.nodes import (
     name_of,
     with_inputs,
 )
-from sunglint.data._plan.optimizer import optimize, rewrite
+from sunglint.data._plan.optimizer import optimize, rewrite, settle
 
 _CANCEL_WAIT_S = 5
 
@@ -40,14 +40,14 @@ def execute(plan: Node, submitter: Submitter, *, writes: bool = False) -> Pieces
         yield from plan.pieces
         return
     execution = _Execution(submitter)
-    with (
-        execution.observed() as tally,
-        contextlib.closing(execution.run(plan, submitter, writes)) as pieces,
-    ):
-        for piece in pieces:
-            with tally.with_consumer():
-                yield piece
-            del piece
+    with execution.observed() as tally:
+        check_plan(plan, submitter.context)
+        plan = settle(plan, submitter.context)
+        with contextlib.closing(execution.run(plan, submitter, writes)) as pieces:
+            for piece in pieces:
+                with tally.with_consumer():
+                    yield piece
+                del piece
 
 
 class _Execution:
@@ -59,7 +59,17 @@ class _Execution:
         self._tally = Tally(submitter.name, submitter.memory_budget, submitter.selector.to_dict())
         submitter.last_run[:] = [self._tally.snapshot]
         self._observer = Observer(self._tally.snapshot, submitter)
-        submitter.on_news = self._observer.tick
+        submitter.on_news = self._on_news
+
+    def _on_news(self) -> None:
+        self._note_labels()
+        self._observer.tick()
+
+    def _note_labels(self) -> None:
+        """Figures outlive the session, so they keep the labels of the nodes that they name."""
+        if (unknown := self._tally.unlabelled_nodes()) and self._submitter.connected:
+            labels = {node.node_id: node.labels for node in self._submitter.engine.nodes()}
+            self._tally.label_nodes({node: labels.get(node, {}) for node in unknown})
 
     @contextlib.contextmanager
     def observed(self) -> Iterator[Tally]:
@@ -77,11 +87,12 @@ class _Execution:
             # An exchange that failed may have left its first half unread.
             for last in [*self._running]:
                 self._stop(last, waits=False)
+            if state != "FAILED":  # The session itself may be what failed.
+                self._note_labels()
             self._tally.end(state, reason)
             self._observer.end()
 
     def run(self, plan: Node, submitter: Submitter, writes: bool = False) -> Pieces:
-        _check_placement(plan, submitter)
         last = assemble(self._prepared(plan, submitter), submitter, self._pardons)
         del plan  # Stored rows are freed as they are used.
         if writes:
@@ -124,9 +135,3 @@ class _Execution:
             run = functools.partial(self.run, submitter=submitter)
             partitions, min_blocks = node.work.partitions(node.inputs, run, submitter), 0
         return Scan(name_of(node), partitions, node.compute, node.request, min_blocks)
-
-
-def _check_placement(plan: Node, submitter: Submitter) -> None:
-    for node, own in placed(plan, submitter, into_exchanges=True):
-        if isinstance(node, Read | Map | Exchange):
-            own.check(name_of(node), node.request)

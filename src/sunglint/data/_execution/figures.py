@@ -81,6 +81,8 @@ class ExecutionFigures:
     operators: tuple[OperatorFigures, ...]
     """Inputs come before the operators that read them."""
     error: str | None = None
+    node_labels: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Of the nodes in the operators' `tasks_by_node`."""
 
 
 Snapshot = Callable[[], ExecutionFigures]
@@ -110,6 +112,13 @@ class Tally:
             consumer_s=self._consumer_s,
             operators=tuple(replace(each) for each in [*self.operators]),
         )
+
+    def unlabelled_nodes(self) -> set[str]:
+        known = self._figures.node_labels
+        return {node for each in self.operators for node in each.tasks_by_node if node not in known}
+
+    def label_nodes(self, labels: dict[str, dict[str, str]]) -> None:
+        self._figures = replace(self._figures, node_labels=self._figures.node_labels | labels)
 
     @contextlib.contextmanager
     def with_consumer(self) -> Iterator[None]:

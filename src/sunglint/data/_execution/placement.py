@@ -1,12 +1,33 @@
-"""Where an operator's work may run: its own selector, within its dataset's. Pure."""
+"""Where an operator's work may run: its own selector, within its dataset's."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from sunglint.core.labels import Requirement, Selector
+from sunglint.core import session
+from sunglint.core.confinement import INHERITED, Layout, confine, current_bounds
+from sunglint.core.engine import NodeInfo
+from sunglint.core.labels import NODE_ID, Selector
+from sunglint.core.options import Kind, Options
+from sunglint.core.specs import Placement
 from sunglint.data._plan.compute import Request
+from sunglint.data._plan.nodes import Exchange, Map, Node, Read, Within, Zip, inputs_of, name_of
+from sunglint.data.context import DataContext
+
+logger = logging.getLogger("sunglint.data")
+
+_HOLDER = "its dataset"
+_PLACING = ("label_selector", "fallback_strategy", "scheduling_strategy", "accelerator_type")
+_MOST_VALUES_NAMED = 10
+
+
+def bounds_of(context: DataContext) -> Selector:
+    """The selector of a dataset that the calling code runs. That code may be bound itself."""
+    own = Selector.parse(context.execution_options.label_selector)
+    return current_bounds().narrowed(own, "A dataset", INHERITED)
 
 
 def placement_options(
@@ -15,28 +36,81 @@ def placement_options(
     """The request's options, held within `selector`. `strategy` is the dataset's default."""
     # Naming a strategy keeps the work out of a placement group that captures its children.
     options = {"scheduling_strategy": strategy or "DEFAULT", **request.options}
-    options["label_selector"] = narrow(selector, options.get("label_selector"), operator)
-    options["fallback_strategy"] = [
-        {"label_selector": narrow(selector, entry["label_selector"], operator)}
-        for entry in request.options.get("fallback_strategy", ())
-    ]
-    return options
+
+    def narrowed(own: Mapping[str, str] | None) -> dict[str, str]:
+        return selector.narrowed(Selector.parse(own), operator, _HOLDER).to_dict()
+
+    return options | {
+        "label_selector": narrowed(options.get("label_selector")),
+        "fallback_strategy": [
+            {"label_selector": narrowed(entry["label_selector"])}
+            for entry in options.get("fallback_strategy", ())
+        ],
+        "_within": selector.to_dict(),
+    }
 
 
-def narrow(outer: Selector, inner: Mapping[str, str] | None, operator: str) -> dict[str, str]:
-    """The selector that matches only the nodes that both match."""
-    merged = {requirement.key: requirement for requirement in outer.requirements}
-    for own in Selector.parse(inner).requirements:
-        given = merged.get(own.key, own)
-        if given.negated and own.negated:
-            values = set(given.values) | set(own.values)
-        else:
-            allowed, other = (own, given) if given.negated else (given, own)
-            values = {value for value in allowed.values if other.matches({own.key: value})}
-        if not values:
-            raise ValueError(
-                f"{operator} asks for {own.key}={own.expression()!r}, but its dataset is bound "
-                f"to {own.key}={given.expression()!r}."
+def check_plan(plan: Node, context: DataContext) -> None:
+    """Raise if any operator cannot be placed, starting nothing. See `check_operators`."""
+    operators, pending = [], [(plan, context)]
+    while pending:
+        node, own = pending.pop()
+        if isinstance(node, Read | Map | Exchange | Zip):
+            operators.append(
+                (name_of(node), Request() if isinstance(node, Zip) else node.request, own)
             )
-        merged[own.key] = Requirement(own.key, tuple(sorted(values)), given.negated and own.negated)
-    return Selector(tuple(merged.values())).to_dict()
+        own = node.settings(own) if isinstance(node, Within) else own
+        pending += [(each, own) for each in inputs_of(node)]
+    check_operators(operators[::-1])
+
+
+def check_operators(operators: Iterable[tuple[str, Request, DataContext]]) -> None:
+    """Raise ValueError for one that would leave its dataset's selector, or that no node matches.
+
+    Where a matching node may still join, that is only a warning.
+    """
+    engine = session.engine()
+    layout = Layout(functools.cache(engine.nodes), engine.groups)
+    wanted: dict[tuple[Selector, ...], str] = {}
+    for name, request, context in operators:
+        bounds = bounds_of(context)
+        placement = confine(_placement(request, context), bounds, layout, name, _HOLDER)
+        wanted.setdefault((bounds,), "The dataset")
+        wanted.setdefault(placement.selectors, name)
+    for selectors, name in wanted.items():
+        if all(selectors) and (problem := why_no_node(name, selectors, layout.nodes())):
+            if not engine.capabilities.can_grow:
+                raise ValueError(f"{problem} Change the selector, or give a node those labels.")
+            _warn_once(engine.session.name, problem)
+            return
+
+
+def why_no_node(name: str, selectors: Sequence[Selector], nodes: Sequence[NodeInfo]) -> str | None:
+    """None if a live node matches one of the selectors."""
+    labels = [node.labels for node in nodes if node.alive]
+    if any(selector.matches(each) for selector in selectors for each in labels):
+        return None
+    keys = {key for each in labels for key in each}
+    if not any(NODE_ID in selector.to_dict() for selector in selectors):
+        keys.discard(NODE_ID)
+    existing = []
+    for key in sorted(keys):
+        values = [repr(value) for value in sorted({each[key] for each in labels if key in each})]
+        more = ["..."] * (len(values) > _MOST_VALUES_NAMED)
+        existing.append(f"{key}={', '.join(values[:_MOST_VALUES_NAMED] + more)}")
+    asked = " or ".join(str(selector.to_dict()) for selector in selectors)
+    found = f"The nodes' labels are: {'; '.join(existing)}." if existing else "No node has labels."
+    return f"{name} needs a node that matches {asked}, and there is none. {found}"
+
+
+def _placement(request: Request, context: DataContext) -> Placement:
+    given = {"scheduling_strategy": context.scheduling_strategy}
+    given |= {name: request.options[name] for name in _PLACING if name in request.options}
+    placement: Placement = Options().updated(Kind.TASK, given).placed(0)["placement"]
+    return placement
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_once(session_name: str, problem: str) -> None:
+    """One call may check its plan several times. A wait that lasts is logged again as it goes."""
+    logger.warning("%s It waits for such a node to join.", problem)

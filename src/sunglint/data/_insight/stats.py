@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from sunglint.core.labels import NODE_ID
 from sunglint.data._execution.figures import ExecutionFigures, OperatorFigures
 
 _ENDINGS = {
@@ -40,13 +41,15 @@ def headline(figures: ExecutionFigures) -> str:
 
 def describe(figures: ExecutionFigures) -> str:
     lines = [headline(figures)]
+    if figures.label_selector:
+        lines.append(f"It is bound to {_labels(figures.label_selector)}.")
     for number, operator in enumerate(figures.operators, 1):
         lines += ["", f"Operator {number}: {printable(operator.name)}"]
-        lines += [f"  {printable(line)}" for line in _details(operator)]
+        lines += [f"  {printable(line)}" for line in _details(operator, figures.node_labels)]
     return "\n".join(lines)
 
 
-def _details(operator: OperatorFigures) -> list[str]:
+def _details(operator: OperatorFigures, node_labels: dict[str, dict[str, str]]) -> list[str]:
     lines = []
     if not operator.writes:
         blocks = _count(operator.blocks_out, "block")
@@ -72,9 +75,17 @@ def _details(operator: OperatorFigures) -> list[str]:
             f"Held back by its reader for {duration(operator.held_back_s)}, "
             f"with up to {size(operator.peak_held_bytes)} waiting"
         )
-    if nodes := sorted(operator.tasks_by_node.items()):
-        lines.append("Tasks by node: " + ", ".join(f"{node[:16]} {n:,}" for node, n in nodes))
+    for node, count in sorted(operator.tasks_by_node.items()):
+        labels = {key: value for key, value in node_labels.get(node, {}).items() if key != NODE_ID}
+        lines.append(
+            f"On node {node[:16]}{f' ({_labels(labels)})' if labels else ''}: "
+            f"{_count(count, 'task')}"
+        )
     return lines
+
+
+def _labels(labels: dict[str, str]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in sorted(labels.items()))
 
 
 def duration(seconds: float) -> str:

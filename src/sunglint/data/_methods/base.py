@@ -14,6 +14,7 @@ from sunglint.data._blocks.block import Piece, count_rows, widen
 from sunglint.data._blocks.schema import Schema
 from sunglint.data._execution.executor import execute
 from sunglint.data._execution.figures import Snapshot
+from sunglint.data._execution.placement import check_plan
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._plan.nodes import (
     Limit,
@@ -68,7 +69,9 @@ class DatasetBase:
         """The plan of a dataset that is to be combined with this one. It keeps its own settings."""
         if not isinstance(other, DatasetBase):
             raise TypeError(f"{call} takes Datasets, and was given a {type(other).__name__}.")
-        if other._context == self._context or isinstance(other._plan, Stored):
+        # An equal selector is kept too, since this dataset's may yet be changed.
+        is_placed = other._context.execution_options.label_selector
+        if isinstance(other._plan, Stored) or (other._context == self._context and not is_placed):
             return other._plan
         return Within(other._plan, other._context.copy())
 
@@ -80,6 +83,11 @@ class DatasetBase:
         holder._name, holder._last_run = self._name, [*self._last_run]
         holder._emptied_plan = None if kept else self._emptied_plan or self._plan
         return holder
+
+    def _check_placement(self) -> None:
+        """An execution does this itself. It is for what may start other work before one."""
+        if not isinstance(self._plan, Stored):
+            check_plan(self._plan, self._context)
 
     def _submitter(self, lent_cpus: float = 0) -> Submitter:
         """For one execution, whose figures this dataset will keep."""
@@ -97,7 +105,9 @@ class DatasetBase:
             rows, schema = self._summary(node.input, lent_cpus)
             return Summary(None if rows is None else min(rows, node.rows), schema)
         if isinstance(node, Within):
-            return DatasetBase(node.input, node.context)._summary(node.input, lent_cpus)
+            return DatasetBase(node.input, node.settings(self._context))._summary(
+                node.input, lent_cpus
+            )
         if isinstance(node, Union):
             counts, schemas = zip(*(self._summary(n, lent_cpus) for n in node.inputs), strict=True)
             return Summary(None if None in counts else sum(counts), _widest(schemas))
@@ -105,6 +115,7 @@ class DatasetBase:
 
     def _schema(self, lent_cpus: float) -> Schema | None:
         if self._known_schema is None:
+            self._check_placement()
             self._known_schema = self._summary(self._plan, lent_cpus).schema
         if self._known_schema is None:
             # With a submitter of its own, so that this is not the run that `stats` tells of.

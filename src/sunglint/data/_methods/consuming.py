@@ -13,6 +13,7 @@ from sunglint.data._arguments import whole_number
 from sunglint.data._blocks import batches
 from sunglint.data._blocks.block import Block, compact, concat
 from sunglint.data._blocks.schema import Schema
+from sunglint.data._execution.placement import check_operators
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._methods.base import DatasetBase
 from sunglint.data._methods.presumed_schema import presumed_schema
@@ -133,6 +134,7 @@ class ConsumingMethods(DatasetBase):
         return self._refs("ToNumpy", lambda block: BlockAccessor(block).to_numpy(column))
 
     def _refs(self, name: str, convert: Callable[[Block], Any]) -> list[ObjectRef[Any]]:
+        check_operators([(name, Request(), self._context)])
         calls = [(convert, piece.ref, piece.start, piece.rows) for piece in self._execute()]
         results = Submitter(self._context).finish_each(_converted, name, Request(), calls, 2)
         return [ref for ref, _ in results]

@@ -22,6 +22,7 @@ _MOST_NAMED = 12
 class InspectingMethods(DatasetBase):
     def count(self) -> int:
         """The number of rows. Where the source knows it, no row is read."""
+        self._check_placement()
         if (rows := self._summary(self._plan).rows) is not None:
             return rows
         no_columns = Map(self._plan, (Blank(frozenset()),), TaskPoolStrategy(), Request())
@@ -52,6 +53,7 @@ class InspectingMethods(DatasetBase):
 
     def input_files(self) -> list[str]:
         """The files that the rows come from, in the order in which they are listed."""
+        self._check_placement()
         found: list[str] = []
         pending = [(self._plan, self._context)]
         while pending:
@@ -62,7 +64,7 @@ class InspectingMethods(DatasetBase):
                 unshuffled = replace(node.source, shuffle=None)
                 partitions = unshuffled.partitions(Submitter(context), node.request, 1)
                 found += [path for partition in partitions for path in partition.files]
-            context = node.context if isinstance(node, Within) else context
+            context = node.settings(context) if isinstance(node, Within) else context
             pending += [(each, context) for each in reversed(inputs_of(node))]
         return list(dict.fromkeys(found))
 

@@ -31,7 +31,7 @@ def presumed_schema(plan: Node, context: DataContext, lent_cpus: float) -> pa.Sc
     """For a plan that gave no block. Its inputs are run again, to find the last that gives one."""
     if not any(map(_calls_user, walk(plan))):
         return None
-    context = plan.context if isinstance(plan, Within) else context
+    context = plan.settings(context) if isinstance(plan, Within) else context
     schemas = [
         _found(node, context, lent_cpus) or presumed_schema(node, context, lent_cpus)
         for node in inputs_of(plan)

@@ -20,6 +20,7 @@ from sunglint.data._methods.base import DatasetBase
 from sunglint.data._plan.compute import Request, TaskPoolStrategy
 from sunglint.data._plan.nodes import Exchange, Map
 from sunglint.data._seeds import RandomSeedConfig, Seed
+from sunglint.data.random_access_dataset import RandomAccessDataset
 
 if TYPE_CHECKING:
     from sunglint.data.dataset import Dataset
@@ -47,6 +48,15 @@ class ReorderingMethods(DatasetBase):
             raise ValueError(f"descending has {len(flags)} items, and key has {len(columns)}.")
         order = tuple(map(SortKey, columns, map(bool, flags)))
         return self._derived(Exchange((self._plan,), Sort(order, _boundaries(boundaries))))
+
+    def to_random_access_dataset(
+        self, key: str, num_workers: int | None = None
+    ) -> RandomAccessDataset:
+        """Sort the rows by `key`, and hand them to actors that look them up by it.
+
+        By default there is one actor for each of the dataset's nodes. They hold no CPUs.
+        """
+        return RandomAccessDataset(self, key, num_workers)
 
     def random_shuffle(
         self,

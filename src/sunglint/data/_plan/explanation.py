@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from sunglint.data._plan.compute import TaskPoolStrategy
 from sunglint.data._plan.nodes import Exchange, Map, Node, Read, Within, inputs_of, name_of
-from sunglint.data._plan.optimizer import rewrite
+from sunglint.data._plan.optimizer import rewrite, settle
 from sunglint.data._plan.rules import Narrowed, run_alike
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ def explain(plan: Node, context: DataContext) -> str:
     lines = ["As written:", *_lines(plan, fused=False)]
     if context.enable_optimizer:
         lines += ["", "Optimised (+ can run in the same task as the line below):"]
-        lines += _lines(rewrite(plan), fused=True)
+        lines += _lines(rewrite(settle(plan, context)), fused=True)
     return "\n".join(lines)
 
 

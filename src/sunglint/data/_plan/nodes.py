@@ -159,6 +159,13 @@ class Within:
     input: Node
     context: DataContext
 
+    def settings(self, outer: DataContext) -> DataContext:
+        """Its context. With no selector of its own, it takes that of the dataset around it."""
+        own, selector = self.context.execution_options, outer.execution_options.label_selector
+        if own.label_selector or not selector:
+            return self.context
+        return replace(self.context, execution_options=replace(own, label_selector=selector))
+
 
 Unary = Map | Limit | Within
 Nary = Exchange | Union | Mix | Zip

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from sunglint.data._plan import rules
 from sunglint.data._plan.nodes import Node, inputs_of, walk, with_inputs
 
+if TYPE_CHECKING:
+    from sunglint.data.context import DataContext
+
 Known = TypeVar("Known")
+
+
+def settle(plan: Node, context: DataContext) -> Node:
+    """Give each operand the settings that it runs under, now that its receiver's are final."""
+    return _downward(plan, rules.settle_operand, context)
 
 
 def rewrite(plan: Node) -> Node:

@@ -39,6 +39,7 @@ from sunglint.data._transforms.columns import Blank, Prefilter
 
 if TYPE_CHECKING:
     from sunglint.data._execution.submitter import Submitter
+    from sunglint.data.context import DataContext
 
 Conditions = tuple[Expr, ...]
 
@@ -76,12 +77,24 @@ def _advised(read: Read, advice: Pushdown) -> Read:
 
 def _then(node: Node, step: Step) -> Node:
     """Add one of the optimiser's own steps, unless an earlier rewrite has."""
+    if isinstance(node, Within):
+        # On the operand's own nodes, so that what it drops never leaves them.
+        return replace(node, input=_then(node.input, step))
     added = node
     while isinstance(added, Map) and isinstance(added.steps[0], Blank | Prefilter):
         if type(added.steps[0]) is type(step):
             return node
         added = added.input
     return Map(node, (step,), TaskPoolStrategy(), Request())
+
+
+def settle_operand(node: Node, outer: DataContext) -> tuple[Node, list[DataContext]]:
+    """An operand whose settings are its receiver's is no boundary."""
+    while isinstance(node, Within):
+        if (own := node.settings(outer)) != outer:
+            return replace(node, context=own), [own]
+        node = node.input
+    return node, [outer] * len(inputs_of(node))
 
 
 def push_limit(node: Node) -> Node:

@@ -12,12 +12,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from sunglint.core import objects
+from sunglint.core import confinement, objects
 from sunglint.core.storage.location import Location
 from sunglint.core.strategies import NodeAffinitySchedulingStrategy
 from sunglint.data._checkpoint.plan import Resumable
 from sunglint.data._checkpoint.store import Checkpoint, Job
 from sunglint.data._execution.executor import execute
+from sunglint.data._execution.placement import check_operators, check_plan
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._plan.compute import Request, TaskPoolStrategy
 from sunglint.data._plan.nodes import Map, Node
@@ -55,7 +56,10 @@ class WriteJob:
             self.request = replace(self.request, options=options)
 
     def run(self, plan: Node) -> None:
-        config = self.submitter.context.checkpoint_config
+        context = self.submitter.context
+        check_plan(plan, context)
+        check_operators([(Write.name, self.request, context)])
+        config = context.checkpoint_config
         resumable = config and Resumable.of(plan, config)
         if self._folder is not None:
             self._check_folder(self._folder)
@@ -140,14 +144,19 @@ class WriteJob:
         try:
             start = self.sink.on_write_start
             if not inspect.signature(start).parameters:
-                start()
+                self._call_hook(start)
             elif type(self.sink).on_write_start is not Datasink.on_write_start:
-                start(self.schema_of(plan))  # Which may take a task, so only if it is wanted.
+                # Finding the schema may take a task, so only if it is wanted.
+                self._call_hook(start, self.schema_of(plan))
             yield
-            self.sink.on_write_complete(self._result)
+            self._call_hook(self.sink.on_write_complete, self._result)
         except Exception as error:
-            self.sink.on_write_failed(error)
+            self._call_hook(self.sink.on_write_failed, error)
             raise
+
+    def _call_hook(self, hook: Callable[..., None], *args: Any) -> None:
+        with confinement.within(self.submitter.selector):
+            hook(*args)
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[Transaction | None]:

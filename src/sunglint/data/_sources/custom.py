@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import pyarrow as pa
 import pyarrow.fs as pafs
 
-from sunglint.core import uris
+from sunglint.core import confinement, uris
 from sunglint.data._arguments import refuse
 from sunglint.data._blocks import batches
 from sunglint.data._blocks.block import Block
@@ -188,11 +188,12 @@ class _UserSource:
     def partitions(
         self, submitter: Submitter, request: Request, count: int | None
     ) -> list[Partition]:
-        count = count or block_count(self.datasource.estimate_inmemory_data_size() or 0, submitter)
-        plan = self.datasource.get_read_tasks
+        source, plan = self.datasource, self.datasource.get_read_tasks
         wants_context = "data_context" in inspect.signature(plan).parameters
-        tasks = plan(count, data_context=submitter.context) if wants_context else plan(count)
-        tasks = list(tasks) if isinstance(tasks, Iterable) else [tasks]
+        with confinement.within(submitter.selector):
+            count = count or block_count(source.estimate_inmemory_data_size() or 0, submitter)
+            tasks = plan(count, data_context=submitter.context) if wants_context else plan(count)
+            tasks = list(tasks) if isinstance(tasks, Iterable) else [tasks]
         if not all(isinstance(task, ReadTask) for task in tasks):
             raise TypeError(f"{self.name}: get_read_tasks must return a list of ReadTask objects.")
         partitions = [
