@@ -55,7 +55,7 @@ def show(
     ] = None,
     output: FormatOption = Format.table,
 ) -> None:
-    """Show a run's attempts, failures, states and checkpoints; or its reports; or a rank's log."""
+    """Show a run's attempts, failures, checkpoints and validations; or its reports; or a log."""
     from sunglint.cli import train_runs
 
     if log is not None and (reports or output is not Format.table):
@@ -96,7 +96,13 @@ def _show_story(run: Row) -> None:
     stored = [
         row | {"size": row["size_bytes"] and size(row["size_bytes"])} for row in run["checkpoints"]
     ]
-    _section("Checkpoints, the best last", *_spread(stored, ["name", "time_ms", "size"]))
+    status = ["status"] * any(row["status"] != "COMMITTED" for row in stored)
+    _section("Checkpoints, the best last", *_spread(stored, ["name", "time_ms", "size", *status]))
+    validations = run["validations"]
+    _section("Validations", *_spread(validations, ["checkpoint", "time_ms", "status", "seconds"]))
+    for row in validations:
+        if why := row["error"] or row["reason"]:
+            print(f"\nValidation of {printable(row['checkpoint'])}\n{printable(str(why))}")
     for row in run["attempts"]:
         for error in row["errors"]:
             print(f"\nFailure in attempt {row['attempt']}\n{printable(error.rstrip())}")

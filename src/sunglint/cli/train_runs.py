@@ -21,6 +21,7 @@ from sunglint.train._storage.layout import LOGS, log_file
 from sunglint.train._storage.story import ENDS, Attempt, Story, records
 
 _DEFAULT_STORAGE = "~/ray_results"
+_VALIDATION = ("checkpoint", "status", "seconds", "node_id", "reason", "error")
 
 
 def known_runs() -> list[Row]:
@@ -77,9 +78,14 @@ def describe(folder: Location) -> Row:
         ],
         "checkpoints": [
             {"name": entry.name, "time_ms": _ms(entry.at), "size_bytes": entry.size or None}
-            | {"status": entry.status, "latest": entry is latest}
+            | {"status": entry.status, "reason": entry.reason, "latest": entry is latest}
             | {"metrics": _finite(entry.metrics), "path": str(checkpoint._location)}
             for entry, checkpoint in stored
+        ],
+        "validations": [
+            {"time_ms": _ms(record["at"]), "metrics": _finite(record.get("metrics") or {})}
+            | {name: record.get(name) for name in _VALIDATION}
+            for record in story.validations
         ],
     }
 

@@ -17,6 +17,7 @@ from sunglint.train._errors import ControllerError, TrainingFailedError, WorkerG
 from sunglint.train._faults import Fault, FaultKind
 from sunglint.train._result import Result
 from sunglint.train._scaling.preemption import PreemptionError, PreemptionInfo
+from sunglint.train._validation.config import ValidationConfig, ValidationFn, ValidationTaskConfig
 from sunglint.train._worker.context import (
     TrainContext,
     annotate,
@@ -60,6 +61,9 @@ __all__ = [
     "TrainContext",
     "TrainingFailedError",
     "UserCallback",
+    "ValidationConfig",
+    "ValidationFn",
+    "ValidationTaskConfig",
     "WorkerGroupError",
     "annotate",
     "get_all_reported_checkpoints",

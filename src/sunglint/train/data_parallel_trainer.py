@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import logging
 import os
@@ -17,7 +18,6 @@ from sunglint.train._config import (
     RunConfig,
     ScalingConfig,
     check_type,
-    refuse,
     removed,
 )
 from sunglint.train._controller.shell import Controller
@@ -27,6 +27,8 @@ from sunglint.train._hooks.manager import CallbackManager
 from sunglint.train._result import Result
 from sunglint.train._scaling.janitor import janitor
 from sunglint.train._storage.run_folder import RunFolder
+from sunglint.train._validation.config import ValidationConfig
+from sunglint.train._validation.validator import Validation
 from sunglint.train._worker.actor import TrainingLoop
 from sunglint.train.backend import BackendConfig
 
@@ -59,7 +61,7 @@ class DataParallelTrainer:
         run_config: RunConfig | None = None,
         datasets: Mapping[str, Dataset] | None = None,
         dataset_config: DataConfig | None = None,
-        validation_config: None = None,
+        validation_config: ValidationConfig | None = None,
         metadata: None = None,
         resume_from_checkpoint: None = None,
     ) -> None:
@@ -70,7 +72,6 @@ class DataParallelTrainer:
             f"Pass the checkpoint in train_loop_config. {_HOW_TO_RESUME}",
             resume_from_checkpoint=resume_from_checkpoint,
         )
-        refuse(name, validation_config=validation_config)
         if not _takes_config(train_loop_per_worker) and train_loop_config:
             logger.warning(
                 "train_loop_per_worker has no required argument, so it is not given "
@@ -86,6 +87,9 @@ class DataParallelTrainer:
         check_type(self.run_config, RunConfig, "run_config")
         self.datasets = _checked_datasets(datasets)
         self.dataset_config = checked_data_config(dataset_config, self.datasets)
+        if validation_config is not None:
+            check_type(validation_config, ValidationConfig, "validation_config")
+        self.validation_config = validation_config
 
     def fit(self) -> Result:
         """Train, resuming from the run's folder if it exists.
@@ -101,10 +105,10 @@ class DataParallelTrainer:
             self.backend_config,
             self.dataset_config,
         )
-        loop = self._training_loop()
+        loop, validation = self._training_loop(), self._validation()
         folder = RunFolder(config.storage_context, config.checkpoint_config)
         with contextlib.closing(folder), janitor(run.run_id), _logging_from(config.logging_config):
-            return Controller(run, folder, loop, self.datasets).run()
+            return Controller(run, folder, loop, self.datasets, validation).run()
 
     @classmethod
     def restore(cls, *args: Any, **kwargs: Any) -> NoReturn:
@@ -126,6 +130,14 @@ class DataParallelTrainer:
         for callback in CallbackManager(self.run_config.callbacks).for_workers:
             _put(callback, f"The callback {type(callback).__name__}")
         return _put(loop, "train_loop_per_worker, with train_loop_config,")
+
+    def _validation(self) -> Validation | None:
+        if (config := self.validation_config) is None:
+            return None
+        function: Callable[..., Any] = functools.partial(
+            config.fn, **config.task_config.fn_kwargs or {}
+        )
+        return Validation(config, _put(function, "The validation function, with its fn_kwargs,"))
 
 
 def _put(value: T, what: str) -> ObjectRef[T]:

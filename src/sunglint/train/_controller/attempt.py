@@ -26,6 +26,8 @@ from sunglint.train._scaling.preemption import PreemptionInfo
 from sunglint.train._scaling.scaler import Scaler
 from sunglint.train._storage.metric_values import Metrics
 from sunglint.train._storage.run_folder import RunFolder
+from sunglint.train._validation.room import NO_WORKERS, Holdings
+from sunglint.train._validation.validator import Validator
 from sunglint.train._worker.actor import WorkerSetup
 from sunglint.train._worker.rank_log import LogName, collect_logs
 from sunglint.train.callback import ReportCallback, UserCallback, WorkerGroupCallback
@@ -44,6 +46,7 @@ class Attempt:
         scaler: Scaler,
         gate: SignalGate,
         record: Callable[..., None],
+        validator: Validator | None,
     ) -> None:
         self.is_released = False
         self.return_value: Any = None
@@ -55,6 +58,7 @@ class Attempt:
         self._scaler = scaler
         self._gate = gate
         self._record = record
+        self._validator = validator
         self._logs: list[tuple[str, LogName]] = []
         self._joined = False
         self._has_checkpointed = False
@@ -87,6 +91,7 @@ class Attempt:
                 self._number,
                 hooks.for_workers,
                 config.logging_config.log_level,
+                self._validator is not None,
             )
             self._logs = [(at.node_id, setup.log_name(r)) for r, at in enumerate(group.locations)]
             group.join(config.name, setup)
@@ -96,6 +101,9 @@ class Attempt:
             hooks.call(WorkerGroupCallback.after_worker_group_training_start, group)
         self._training_since = time.monotonic()
         self._watch = self._scaler.watch(group)
+        self._tell_validator(
+            Holdings(group.shape.resources, [at.node_id for at in group.locations])
+        )
         self._supervisor = Supervisor(
             group,
             self._folder,
@@ -104,6 +112,7 @@ class Attempt:
             self._watch,
             config.failure_config,
             lambda fields: self._record("annotation", **fields),
+            self._validator,
         )
 
     def supervise(self) -> ResizeDecision | PreemptionInfo | None:
@@ -162,8 +171,13 @@ class Attempt:
         """End the workers with no hook."""
         with self._gate.set(is_open=False):
             self.is_released = True
+            self._tell_validator(NO_WORKERS)
             _run_all([self._group.stop, self._scaler.release, self._folder.tidy])
         collect_logs(self._logs)
+
+    def _tell_validator(self, holdings: Holdings) -> None:
+        if self._validator is not None:
+            self._validator.holdings = holdings
 
     def _end_workers(self) -> None:
         joined, self._joined = self._joined, False
@@ -178,10 +192,14 @@ class Attempt:
             self._hooks.ask(_refuse_extra_context, hook, self._group.get_workers())
 
     def _on_report(
-        self, metrics: list[Metrics], checkpoint: Checkpoint | None, step_s: dict[int, float]
+        self,
+        metrics: list[Metrics],
+        checkpoint: Checkpoint | None,
+        step_s: dict[int, float],
+        validation: bool,
     ) -> None:
         self._has_checkpointed |= checkpoint is not None
-        hooks, report = self._hooks, TrainingReport(checkpoint, metrics[0])
+        hooks, report = self._hooks, TrainingReport(checkpoint, metrics[0], validation)
         hooks.call(BuiltInCallback.after_step, step_s)
         hooks.call(
             UserCallback.after_report, run_context=self._run, metrics=metrics, checkpoint=checkpoint
@@ -190,7 +208,7 @@ class Attempt:
         by_rank = dict(zip(sorted(step_s), metrics, strict=False))
         self._announce_status(
             lambda rank: (
-                WorkerStatus(True, None, TrainingReport(checkpoint, by_rank[rank]))
+                WorkerStatus(True, None, TrainingReport(checkpoint, by_rank[rank], validation))
                 if rank in by_rank
                 else WorkerStatus(False)
             )

@@ -39,6 +39,7 @@ from sunglint.train._scaling.policy import ResizeDecision
 from sunglint.train._scaling.preemption import PreemptionInfo
 from sunglint.train._scaling.scaler import Scaler
 from sunglint.train._storage.run_folder import RunFolder
+from sunglint.train._validation.validator import Validation, Validator
 from sunglint.train._worker.actor import TrainWorker
 from sunglint.train.callback import ControllerCallback, RayTrainCallback
 
@@ -52,7 +53,12 @@ _INGEST_MODULES = ("sunglint.data._ingest.shards",)
 
 class Controller:
     def __init__(
-        self, run: TrainRunContext, folder: RunFolder, loop: Any, datasets: Mapping[str, Dataset]
+        self,
+        run: TrainRunContext,
+        folder: RunFolder,
+        loop: Any,
+        datasets: Mapping[str, Dataset],
+        validation: Validation | None,
     ) -> None:
         """`loop` is a TrainingLoop, or a ref to one."""
         config = run.run_config
@@ -69,6 +75,9 @@ class Controller:
             BackendCallback(run.backend_config, lambda: self._hooks),
         ]
         self._hooks: CallbackManager = CallbackManager([*own, *config.callbacks])
+        self._validator = validation and Validator(
+            validation, folder, self._journal.record, self._preload
+        )
         self._scaler = Scaler(run.scaling_config, config.failure_config)
         self._machine = RunStateMachine(
             FailurePolicy(config.failure_config), self._journal.attempt, time.time()
@@ -85,6 +94,12 @@ class Controller:
                 "The run %r exists, and resumes from %s. To start afresh, choose another name.",
                 self._run.run_config.name,
                 latest.path,
+            )
+        if self._validator is None and (pending := self._folder.pending_validation):
+            logger.warning(
+                "%d checkpoint(s) await validation, and this trainer has no validation_config. "
+                "They are kept until a run that has one resumes.",
+                len(pending),
             )
         with self._gate, contextlib.closing(self._hooks):
             while machine.command is not None:
@@ -135,6 +150,9 @@ class Controller:
                 attempt.abort()
             case Command.RELEASE:
                 self._release()
+            case Command.FINISH_VALIDATIONS if self._validator is not None:
+                with contextlib.closing(self._validator):
+                    self._validator.finish()
             case Command.RECORD_FAILURE:
                 self._record_failures()
             case Command.ANNOUNCE_WORKER_ERRORS:
@@ -164,8 +182,11 @@ class Controller:
     def _check_storage(self) -> None:
         if (path := self._folder.storage.local_path) is None:
             return
+        selectors = self._scaler.selectors
+        if self._validator is not None and self._validator.bounds:
+            selectors = [*selectors, self._validator.bounds.to_dict()]
         with blaming(FaultKind.SYSTEM, "storage"):
-            for selector in {tuple(each.items()): each for each in self._scaler.selectors}.values():
+            for selector in {tuple(each.items()): each for each in selectors}.values():
                 require_shared_folder(
                     path, "storage_path", label_selector=selector, takes_uris=True
                 )
@@ -192,10 +213,13 @@ class Controller:
             self._scaler,
             self._gate,
             self._journal.record,
+            self._validator,
         )
         self._attempt.start(self._loop, self._preload)
 
     def _release(self) -> None:
+        if self._machine.state is State.ABORTED and self._validator is not None:
+            self._validator.close()
         if self._attempt is not None and not self._attempt.is_released:
             self._attempt.release()
         self._scaler.release()  # An elastic run reserves before it has workers.

@@ -87,6 +87,7 @@ class Command(Enum):
     ABORT_WORKERS = auto()
     RELEASE = auto()
     """Give back whatever is still held, with no hook."""
+    FINISH_VALIDATIONS = auto()
     RECORD_FAILURE = auto()
     ANNOUNCE_WORKER_ERRORS = auto()
     ANNOUNCE_DECISION = auto()
@@ -116,7 +117,7 @@ COMMANDS: dict[State, tuple[Command, ...]] = {
     State.RESCHEDULING: _RECOVERY,
     State.RESTARTING: _RECOVERY,
     State.RESIZING: (*_ENTRY, *_STOP, Command.CHOOSE_SIZE),
-    State.SHUTTING_DOWN: (*_ENTRY, *_STOP, Command.ANNOUNCE_SHUTDOWN),
+    State.SHUTTING_DOWN: (*_ENTRY, *_STOP, Command.FINISH_VALIDATIONS, Command.ANNOUNCE_SHUTDOWN),
     State.FINISHED: (*_ENTRY, Command.ANNOUNCE_RESULT),
     State.ERRORED: (*_ENTRY, Command.ANNOUNCE_RESULT),
     State.ABORTED: (Command.ANNOUNCE_ABORT, Command.ABORT_WORKERS, Command.RELEASE, *_ENTRY),

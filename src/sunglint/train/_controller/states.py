@@ -107,7 +107,7 @@ class ResizingState(TrainControllerState):
 
 
 class ShuttingDownState(TrainControllerState):
-    """Stopping the last group."""
+    """Stopping the last group, and waiting for the validations that are left."""
 
     state = State.SHUTTING_DOWN
 

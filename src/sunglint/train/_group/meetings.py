@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from sunglint.train._checkpoint import Checkpoint
 from sunglint.train._group.barrier import Arrival, Barrier, mismatch_error
@@ -13,6 +13,7 @@ from sunglint.train._group.report_queue import Pending, ReportQueue
 from sunglint.train._storage.layout import Upload
 from sunglint.train._storage.metric_values import Metrics
 from sunglint.train._storage.run_folder import RunFolder
+from sunglint.train._validation.schedule import Waiter
 from sunglint.train._worker.messages import (
     Answer,
     Ask,
@@ -28,8 +29,14 @@ from sunglint.train._worker.messages import (
 )
 from sunglint.train._worker.report_types import ReportedCheckpoint, ReportedCheckpointStatus
 
-OnReport = Callable[[list[Metrics], Checkpoint | None, dict[int, float]], None]
-"""Takes each rank's metrics, the stored checkpoint, and how long each rank's step took."""
+OnReport = Callable[[list[Metrics], Checkpoint | None, dict[int, float], bool], None]
+"""Takes each rank's metrics, the stored checkpoint, how long each rank's step took, and whether
+the checkpoint is to be validated."""
+
+
+class _Asker(NamedTuple):
+    give_up_at: float
+    validated: bool
 
 
 class Meetings:
@@ -41,6 +48,7 @@ class Meetings:
         on_report: OnReport,
         on_note: Callable[[dict[str, Any]], None],
         preemption: Callable[[], Any],
+        can_validate: bool,
     ) -> None:
         self.barrier = Barrier(size)
         self.reports = ReportQueue()
@@ -49,14 +57,24 @@ class Meetings:
         self._on_report = on_report
         self._on_note = on_note
         self._preemption = preemption
-        self._askers: dict[int, float] = {}
-        """The ranks in `get_all_reported_checkpoints()`, and when each gives up waiting."""
+        self._can_validate = can_validate
+        self._askers: dict[int, _Asker] = {}
+        """The ranks in `get_all_reported_checkpoints()`."""
         self._latest = Proceed(0, None)
         self._commits_told = [0] * size
 
     @property
     def due_at(self) -> float:
-        return min(self._askers.values(), default=math.inf)
+        return min(self._askers.values()).give_up_at if self._askers else math.inf
+
+    @property
+    def waiter(self) -> Waiter | None:
+        """The rank that waits longest for validations, if any does."""
+        waiting = {rank: each.give_up_at for rank, each in self._askers.items() if each.validated}
+        if not waiting:
+            return None
+        rank = max(waiting, key=waiting.__getitem__)
+        return Waiter(f"Rank {rank}, in get_all_reported_checkpoints(),", waiting[rank] == math.inf)
 
     def receive(self, rank: int, message: Message) -> None:
         now = time.monotonic()
@@ -65,8 +83,9 @@ class Meetings:
                 self._conclude(self.barrier.arrive(rank, message, now))
             case Uploaded(name):
                 self.reports.uploaded(rank, name)
-            case Ask(timeout_s):
-                self._askers[rank] = math.inf if timeout_s is None else now + timeout_s
+            case Ask(timeout_s, validated):
+                give_up_at = math.inf if timeout_s is None else now + timeout_s
+                self._askers[rank] = _Asker(give_up_at, validated and self._can_validate)
             case Note(fields):
                 self._on_note({"rank": rank, **fields})
                 self._send(rank, Line.CALLS, Answer())
@@ -80,8 +99,9 @@ class Meetings:
         """Publish the reports that are complete, and answer those who asked after them."""
         while pending := self.reports.pop_complete():
             self._publish(pending)
-        for rank, give_up_at in list(self._askers.items()):
-            if self.reports.oldest is None or time.monotonic() >= give_up_at:
+        for rank, (give_up_at, validated) in list(self._askers.items()):
+            is_early = self.reports.oldest or (validated and self._folder.pending_validation)
+            if not is_early or time.monotonic() >= give_up_at:
                 del self._askers[rank]
                 self._send(rank, Line.CALLS, Answer(self._listing()))
 
@@ -111,18 +131,20 @@ class Meetings:
         return self._folder.new_upload(reports[0].folder_name, in_place=in_place)
 
     def _publish(self, pending: Pending) -> None:
-        reports, checkpoint = pending.reports, None
+        reports, checkpoint, validation = pending.reports, None, None
         if pending.upload is not None:
             name = _agreed_name(pending.names)
             upload = pending.upload if name == pending.upload.name else Upload(name, name)
+            validation = pending.validation
             # A callback may change the metrics that it is given.
-            checkpoint = self._folder.commit(upload, dict(reports[0].metrics))
+            checkpoint = self._folder.commit(upload, dict(reports[0].metrics), validation)
             self._latest = Proceed(self._latest.commits + 1, checkpoint)
         # The ranks train on while the callbacks run. The next report waits for them.
         for rank, line in pending.listeners:
             self._proceed(rank, line)
         metrics = [report.metrics for report in reports.values()]
-        self._on_report(metrics, checkpoint, {rank: each.step_s for rank, each in reports.items()})
+        step_s = {rank: each.step_s for rank, each in reports.items()}
+        self._on_report(metrics, checkpoint, step_s, validation is not None)
 
     def _proceed(self, rank: int, line: Line) -> None:
         # A checkpoint holds its filesystem, which may be slow to unpickle.
@@ -132,7 +154,9 @@ class Meetings:
 
     def _listing(self) -> list[ReportedCheckpoint]:
         return [
-            ReportedCheckpoint(checkpoint, entry.metrics, ReportedCheckpointStatus(entry.status))
+            ReportedCheckpoint(
+                checkpoint, entry.metrics, ReportedCheckpointStatus(entry.status), entry.reason
+            )
             for entry, checkpoint in self._folder.checkpoints
         ]
 

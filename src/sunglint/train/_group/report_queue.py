@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass, field
 
+from sunglint.train._storage.index import ValidationRequest
 from sunglint.train._storage.layout import Upload
 from sunglint.train._worker.messages import Line, Report
 
@@ -23,6 +24,12 @@ class Pending:
     """Who waits to be told that it is stored."""
     names: dict[int, str] = field(default_factory=dict)
     """The checkpoint to which each rank has added its files."""
+
+    @property
+    def validation(self) -> ValidationRequest | None:
+        """That of the first rank to ask for one."""
+        asked = (report.validation for report in self.reports.values())
+        return next((request for request in asked if request is not None), None)
 
     @property
     def released(self) -> list[int]:

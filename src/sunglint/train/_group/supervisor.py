@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from sunglint.train._scaling.policy import ResizeDecision
     from sunglint.train._scaling.preemption import PreemptionInfo
     from sunglint.train._storage.run_folder import RunFolder
+    from sunglint.train._validation.validator import Validator
 
 logger = logging.getLogger("sunglint.train")
 
@@ -43,12 +44,20 @@ class Supervisor:
         watch: Watch,
         failure_config: FailureConfig,
         on_annotation: Callable[[dict[str, Any]], None],
+        validator: Validator | None,
     ) -> None:
+        self._validator = validator
         self._group = group
         self._watch = watch
         self._on_return = on_return
         self._meetings = Meetings(
-            len(group), folder, self._send, on_report, on_annotation, lambda: watch.preemption
+            len(group),
+            folder,
+            self._send,
+            on_report,
+            on_annotation,
+            lambda: watch.preemption,
+            validator is not None,
         )
         self._watchdog = Watchdog(group, self._meetings, failure_config)
         self._loops = {ref: rank for rank, ref in enumerate(group.loops)}
@@ -65,21 +74,38 @@ class Supervisor:
 
         Raises WorkerGroupError when a rank fails, or the ranks can never meet.
         """
+        self._validate(has_ended=False)
         while self._loops:
-            watched = self._watch.refs()
-            ready = self._group.wait([*watched, *self._loops, *self._exchanges], 1, self._timeout())
+            watched, validating = self._watch.refs(), self._validation()
+            calls = [*watched, *validating, *self._loops, *self._exchanges]
+            ready = self._group.wait(calls, 1, self._timeout())
             is_watched = bool(ready) and ready[0] in watched
-            if ready and not is_watched:
+            is_validated = bool(ready) and ready[0] in validating
+            if ready and not is_watched and not is_validated:
                 self._take(ready[0])
             if not self._loops:
                 break
             if (is_watched or self._watch.timeout() == 0) and (news := self._watch.check()):
                 return news
+            self._validate(has_ended=is_validated)
             self._meetings.settle()
             self._watchdog.look(self._loops.values(), is_idle=not ready)
         if self._preempted:  # Their share of the work was not done.
             raise self._first_preemption()
         return Finished(_loaded(self._returned))
+
+    def _validation(self) -> list[Any]:
+        """The one that is running, in the form that the group waits for."""
+        if self._validator is None or (task := self._validator.task) is None:
+            return []
+        return [task.future if self._group.in_driver else task.ref]
+
+    def _validate(self, has_ended: bool) -> None:
+        if self._validator is not None:
+            waiter = self._meetings.waiter
+            self._validator.advance(waiter, has_ended=has_ended)
+            if has_ended and waiter is not None:
+                self._watchdog.progress()
 
     def _take(self, ref: ObjectRef[Any]) -> None:
         is_loop = ref in self._loops
@@ -107,7 +133,8 @@ class Supervisor:
             self._exchanges[self._group.intercom.call(worker, "exchange", line, reply)] = rank
 
     def _timeout(self) -> float | None:
-        timeout = min(self._watchdog.due_at, self._meetings.due_at) - time.monotonic()
+        due_at = math.inf if self._validator is None else self._validator.due_at
+        timeout = min(due_at, self._watchdog.due_at, self._meetings.due_at) - time.monotonic()
         if (watch_s := self._watch.timeout()) is not None:
             timeout = min(timeout, watch_s)
         return None if timeout == math.inf else max(0.0, timeout)

@@ -18,6 +18,7 @@ from sunglint.core import objects, session
 from sunglint.core.actor_handle import ActorHandle, kill
 from sunglint.core.context import get_runtime_context
 from sunglint.core.decorator import remote
+from sunglint.core.engine import GroupInfo
 from sunglint.exceptions import RayError
 
 _run_id: contextvars.ContextVar[str | None] = contextvars.ContextVar("train_run_id", default=None)
@@ -27,7 +28,13 @@ def tagged(name: str) -> str:
     """The name to give a placement group, so that the run's janitor can find it."""
     if (run_id := _run_id.get()) is None:
         return name
-    return f"{name or f'train-{os.urandom(4).hex()}'}-{run_id}"
+    caller = session.engine().identity().task_id
+    return "-".join(filter(None, [name or f"train-{os.urandom(4).hex()}", caller, run_id]))
+
+
+def groups_of_task(task_id: str) -> list[GroupInfo]:
+    """Those of the runs whose `fit()` this task called."""
+    return [group for group in session.engine().groups() if f"-{task_id}-" in group.spec.name]
 
 
 @contextlib.contextmanager

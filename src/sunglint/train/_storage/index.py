@@ -36,6 +36,13 @@ class Ranking(msgspec.Struct, frozen=True):
     order: Literal["max", "min"]
 
 
+class ValidationRequest(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a report lays over the trainer's settings for validation."""
+
+    fn_kwargs: dict[str, Any] = {}
+    timeout_s: float | None = None
+
+
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     number: int
     """Rises with each checkpoint of the run."""
@@ -50,6 +57,10 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     """The name of a ReportedCheckpointStatus."""
     staged: str | None = None
     """Where its files are, for as long as that folder exists. Only the latest can have one."""
+    validation: ValidationRequest | None = None
+    """Set for as long as the status is PENDING_VALIDATION."""
+    reason: str | None = None
+    """Why its validation failed or timed out."""
 
     def __post_init__(self) -> None:
         check_checkpoint_name(self.name, "A checkpoint's name")
@@ -102,6 +113,18 @@ class Index:
                 pages[name if len(kept) == len(page) else _page_name()] = kept
         recent = [entry for entry in self.recent if entry.number not in numbers]
         return replace(self, recent=recent, pages=pages)
+
+    def updated(self, entry: Entry) -> Index:
+        """With `entry` in place of the one that has its number."""
+
+        def swapped(page: list[Entry]) -> list[Entry]:
+            return [entry if each.number == entry.number else each for each in page]
+
+        pages = {}
+        for name, page in self.pages.items():
+            is_changed = page[0].number <= entry.number <= page[-1].number
+            pages[_page_name() if is_changed else name] = swapped(page) if is_changed else page
+        return replace(self, recent=swapped(self.recent), pages=pages)
 
     def settled(self) -> Index:
         """With the latest checkpoint's files under its name."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import msgspec
 
 from sunglint.core.storage.location import Location
-from sunglint.train._storage.index import Entry, Index, decode
+from sunglint.train._storage.index import Entry, Index, ValidationRequest, decode
 from sunglint.train._storage.layout import check_checkpoint_name
 from sunglint.train._storage.metric_values import Metrics
 
@@ -25,6 +25,8 @@ class _Snapshot(msgspec.Struct):
     """Worst first."""
     latest_checkpoint_result: _Listed | None = None
     checkpoint_report_indices: list[int] = []
+    pending_training_results: list[_Listed] = []
+    pending_validation_specs: list[bool | ValidationRequest] = []
     validated_checkpoint_dir_names: list[str] = []
     timed_out_validation_checkpoint_dir_names: list[str] = []
     failed_validation_checkpoint_dir_names: list[str] = []
@@ -43,13 +45,26 @@ def read_rays_index(folder: Location) -> Index:
     for each in listed:
         metrics.pop(each.checkpoint_dir_name, None)
         metrics[each.checkpoint_dir_name] = each.metrics
+    asked = zip(snapshot.pending_training_results, snapshot.pending_validation_specs, strict=False)
+    requests = {
+        each.checkpoint_dir_name: ValidationRequest() if spec is True else spec
+        for each, spec in asked
+        if spec is not False
+    }
     statuses = (
         dict.fromkeys(snapshot.validated_checkpoint_dir_names, "VALIDATED")
         | dict.fromkeys(snapshot.timed_out_validation_checkpoint_dir_names, "VALIDATION_TIMEOUT")
         | dict.fromkeys(snapshot.failed_validation_checkpoint_dir_names, "VALIDATION_FAILED")
+        | dict.fromkeys(requests, "PENDING_VALIDATION")
     )
     entries = [
-        Entry(number, name, metrics[name], status=statuses.get(name, "COMMITTED"))
+        Entry(
+            number,
+            name,
+            metrics[name],
+            status=statuses.get(name, "COMMITTED"),
+            validation=requests.get(name),
+        )
         for number, name in enumerate(metrics, 1)
     ]
     rank = {each.checkpoint_dir_name: i for i, each in enumerate(snapshot.checkpoint_results)}

@@ -17,9 +17,11 @@ def worst_first(entries: Iterable[Entry], ranking: Ranking | None) -> list[Entry
 
 
 def surplus(entries: Iterable[Entry], ranking: Ranking | None, keep: int | None) -> list[Entry]:
-    """The checkpoints that are neither among the `keep` best nor the latest."""
+    """The checkpoints that are neither among the `keep` best, nor the latest, nor unvalidated."""
     if keep is None:
         return []
     ranked = worst_first(entries, ranking)
     latest = max((entry.number for entry in ranked), default=0)
-    return [entry for entry in ranked[:-keep] if entry.number != latest]
+    if ranking is not None:  # A score that is yet to be validated displaces no other.
+        ranked = [entry for entry in ranked if entry.validation is None]
+    return [e for e in ranked[:-keep] if e.number != latest and e.validation is None]

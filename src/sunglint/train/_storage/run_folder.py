@@ -41,7 +41,15 @@ from sunglint.train._storage.catalog import (
     whole_checkpoints,
 )
 from sunglint.train._storage.growing_file import GrowingFile
-from sunglint.train._storage.index import PAGE, Entry, Index, Ranking, read_index, write_index
+from sunglint.train._storage.index import (
+    PAGE,
+    Entry,
+    Index,
+    Ranking,
+    ValidationRequest,
+    read_index,
+    write_index,
+)
 from sunglint.train._storage.layout import (
     INDEX,
     JOURNAL,
@@ -67,6 +75,8 @@ class RunFolder:
         self._keep = config.num_to_keep
         metric, order = config.checkpoint_score_attribute, config.checkpoint_score_order
         self._ranking = Ranking(metric, "max" if order == "max" else "min") if metric else None
+        self.pending_validation: dict[int, Entry] = {}
+        """By number, oldest first."""
         self._index = Index()
         self._numbers: dict[str, int] = {}
         self._reported: dict[int, Metrics] = {}
@@ -120,10 +130,17 @@ class RunFolder:
         self._open.append(upload)
         return upload
 
-    def commit(self, upload: Upload, metrics: Metrics) -> Checkpoint:
+    def commit(
+        self, upload: Upload, metrics: Metrics, validation: ValidationRequest | None = None
+    ) -> Checkpoint:
         """Make a finished upload the latest checkpoint, and delete those that it displaces."""
         entry = outlast_outage(self._folder, lambda: self._entry_for(upload, metrics))
-        self._warn_if_unscored(metrics)
+        if validation is None:
+            self._warn_if_unscored(metrics)
+        else:
+            entry = msgspec.structs.replace(
+                entry, status="PENDING_VALIDATION", validation=validation
+            )
         if upload in self._open:
             self._open.remove(upload)
         elif self._open and self._is_in_place(self._open[0]):
@@ -134,8 +151,7 @@ class RunFolder:
         index = index.without({each.number for each in pruned})
 
         self._in_doubt = True
-        doomed = {each.name for each in pruned}
-        self._discard |= doomed
+        self._discard.update(each.name for each in pruned)
         if entry.staged is None:
             self._forget(entry.name)
         elif namesake is not None:
@@ -145,13 +161,38 @@ class RunFolder:
         if self._keep is not None:
             self._sync_names(self._folder / entry.name)
         self._reported.pop(namesake or 0, None)
+        self.pending_validation.pop(namesake or 0, None)
         self._numbers[entry.name], self._reported[entry.number] = entry.number, metrics
-        for each in pruned:
-            self._numbers.pop(each.name, None)
-            self._reported.pop(each.number, None)
-        self._delete(doomed)
+        if validation is not None:
+            self.pending_validation[entry.number] = msgspec.structs.replace(entry, staged=None)
+        self._prune(pruned)
         self._in_doubt = False
         return Checkpoint._at(self._folder / entry.name)
+
+    def conclude_validation(
+        self, number: int, status: str, found: Metrics, reason: str | None
+    ) -> None:
+        """Add what was found to a checkpoint's metrics, and delete those that now rank too low."""
+        entry = self.pending_validation[number]
+        metrics = self._reported.get(number, entry.metrics) | found
+        if reason is None:
+            self._warn_if_unscored(metrics)
+        entry = msgspec.structs.replace(
+            entry, metrics=storable(metrics), status=status, validation=None, reason=reason
+        )
+        index = self._index.updated(entry)
+        pruned = surplus(index, self._ranking, self._keep)
+        index = index.without({each.number for each in pruned})
+
+        self._in_doubt = True
+        self._discard.update(each.name for each in pruned)
+        outlast_outage(self._folder, lambda: self._write(index))
+        if pruned:
+            self._sync()
+        del self.pending_validation[number]
+        self._reported[number] = metrics
+        self._prune(pruned)
+        self._in_doubt = False
 
     def tidy(self) -> None:
         """With no worker running: finish a commit that was cut short, and drop open uploads."""
@@ -190,6 +231,7 @@ class RunFolder:
         self._write(index)
         self._sync()
         self._numbers = {entry.name: entry.number for entry in index}
+        self.pending_validation = {e.number: e for e in index if e.validation is not None}
         self._reported = {
             number: self._reported[number]
             for number in self._reported.keys() & self._numbers.values()
@@ -262,6 +304,12 @@ class RunFolder:
             inner = (name for name, size in checkpoint.tree().items() if size is None)
             local_files.sync_each(checkpoint.path, ["", *inner])
         self._sync()
+
+    def _prune(self, pruned: list[Entry]) -> None:
+        for each in pruned:
+            self._numbers.pop(each.name, None)
+            self._reported.pop(each.number, None)
+        self._delete({each.name for each in pruned})
 
     def _delete(self, names: Iterable[str]) -> None:
         for name in names:

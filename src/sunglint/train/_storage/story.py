@@ -7,6 +7,7 @@
     failure    fault, and the whole text as error
     progress   goodput and step times
     ingest     dataset, and the dropped_rows that equal splitting left out in this attempt
+    validation checkpoint and status: at its start, and at its end with metrics, reason, seconds
     annotation rank, message, severity, fields
 
 Readers pass over the kinds and keys that they don't know.
@@ -41,6 +42,7 @@ _NEEDED: dict[str, dict[str, Any]] = {
     "attempt": {"workers": list},
     "report": {"metrics": dict},
     "failure": {"error": str},
+    "validation": {"checkpoint": str, "status": str},
     "ingest": {"dataset": str, "dropped_rows": int},
 }
 
@@ -81,6 +83,8 @@ class Story:
         self.attempts: list[Attempt] = []
         self.last_metrics: Metrics | None = None
         self.goodput: float | None = None
+        self.validations: list[Record] = []
+        """The last record of each."""
         self.dropped_rows: Counter[str] = Counter()
 
     @classmethod
@@ -132,8 +136,20 @@ class Story:
                 attempt.errors.append(record["error"])
             case "ingest":
                 self.dropped_rows[record["dataset"]] += record["dropped_rows"]
+            case "validation":
+                self._add_validation(record)
             case "progress":
                 self.goodput = record.get("goodput")
+
+    def _add_validation(self, record: Record) -> None:
+        # They run one at a time, and one that was cut short is the first to run again.
+        last = self.validations[-1] if self.validations else {}
+        if (
+            last.get("status") == "PENDING_VALIDATION"
+            and last["checkpoint"] == record["checkpoint"]
+        ):
+            self.validations.pop()
+        self.validations.append(record)
 
 
 def _fault(record: Record) -> Fault | None:

@@ -41,6 +41,7 @@ class WorkerSetup(NamedTuple):
     attempt: int
     callbacks: Sequence[RayTrainCallback] = ()
     log_level: str = "INFO"
+    can_validate: bool = False
 
     def log_name(self, rank: int) -> LogName:
         return LogName(self.storage, self.run_id, self.attempt, rank)
@@ -79,7 +80,7 @@ class TrainWorker:
             stacks.answer_from_outside()
             self._take_device(node_gpus)
         callbacks = CallbackManager(setup.callbacks)
-        self._rank = Rank(context, setup.storage, setup.checkpoint, callbacks)
+        self._rank = Rank(context, setup.storage, setup.checkpoint, callbacks, setup.can_validate)
         set_run(self._rank)
         callbacks.call(WorkerCallback.after_init_train_context)
 

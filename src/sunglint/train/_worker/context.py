@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from sunglint.core.resources import check_amount
 from sunglint.train._checkpoint import Checkpoint
-from sunglint.train._config import check_type, refuse
+from sunglint.train._config import check_type
 from sunglint.train._storage.layout import Storage, check_checkpoint_name
 from sunglint.train._storage.metric_values import storable, without_tensors
+from sunglint.train._validation.config import ValidationTaskConfig, request_from
 from sunglint.train._worker.messages import Ask, Call, Meet, Note, Report
 from sunglint.train._worker.report_types import (
     CheckpointConsistencyMode,
@@ -130,7 +131,7 @@ def report(
     checkpoint_upload_mode: CheckpointUploadMode = CheckpointUploadMode.SYNC,
     delete_local_checkpoint_after_upload: bool | None = None,
     checkpoint_upload_fn: Callable[[Checkpoint, str], Checkpoint] | None = None,
-    validation: bool = False,
+    validation: bool | ValidationTaskConfig = False,
 ) -> None:
     """Record metrics and, optionally, a checkpoint. Every rank must call this equally often.
 
@@ -139,9 +140,10 @@ def report(
 
     `checkpoint_upload_fn(checkpoint, name)` replaces the copying, and returns a Checkpoint
     inside the run's folder. The original is deleted afterwards by default only with ASYNC.
+
+    With `validation`, the trainer's ValidationConfig measures the checkpoint once it is stored.
     """
     run, mode = current_run("report"), checkpoint_upload_mode
-    refuse("report", validation=validation)
     if not isinstance(metrics, Mapping):
         raise TypeError(f"metrics must be a dict, not {type(metrics).__name__}.")
     if checkpoint_dir_name is not None:
@@ -162,10 +164,21 @@ def report(
     if checkpoint is not None:
         check_type(checkpoint, Checkpoint, "checkpoint")
         shipment = Shipment(checkpoint, mode, checkpoint_upload_fn, delete)
-    plain = without_tensors(metrics)
-    run.report(
-        Report(call_site(), plain, checkpoint_dir_name, in_background=in_background), shipment
+    request = None
+    if validation:
+        request = request_from(validation)
+        if not run.can_validate:
+            raise ValueError("report(validation=...) needs a validation_config on the trainer.")
+        if checkpoint is None:
+            raise ValueError("report(validation=...) needs a checkpoint, from the same rank.")
+    message = Report(
+        call_site(),
+        without_tensors(metrics),
+        checkpoint_dir_name,
+        in_background=in_background,
+        validation=request,
     )
+    run.report(message, shipment)
 
 
 def get_context() -> TrainContext:
@@ -184,13 +197,15 @@ def get_all_reported_checkpoints(
 ) -> list[ReportedCheckpoint]:
     """Return the checkpoints that the run keeps, worst or oldest first. Any one rank may ask.
 
-    It waits for the uploads of all earlier reports. After `timeout_s`, it returns what is stored.
+    It waits for the uploads of all earlier reports, and with VALIDATED for their validations.
+    After `timeout_s`, it returns what is stored.
     """
     run = current_run("get_all_reported_checkpoints")
     check_type(consistency_mode, CheckpointConsistencyMode, "consistency_mode")
     if timeout_s is not None:
         timeout_s = check_amount(timeout_s, "timeout_s")
-    listing: list[ReportedCheckpoint] = run.ask("get_all_reported_checkpoints()", Ask(timeout_s))
+    question = Ask(timeout_s, consistency_mode is CheckpointConsistencyMode.VALIDATED)
+    listing: list[ReportedCheckpoint] = run.ask("get_all_reported_checkpoints()", question)
     return listing
 
 

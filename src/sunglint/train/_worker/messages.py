@@ -17,6 +17,7 @@ from enum import Enum, IntEnum
 from typing import Any, NamedTuple
 
 from sunglint.train._checkpoint import Checkpoint
+from sunglint.train._storage.index import ValidationRequest
 from sunglint.train._storage.layout import Upload
 
 
@@ -47,6 +48,7 @@ class Report(NamedTuple):
     """Their folder, if it has done so already."""
     step_s: float = 0.0
     """How long the rank has worked since its last report."""
+    validation: ValidationRequest | None = None
 
     @property
     def call(self) -> Call:
@@ -63,6 +65,8 @@ class Ask(NamedTuple):
     """For the run's checkpoints, once those that have been reported are committed."""
 
     timeout_s: float | None
+    validated: bool = False
+    """Their validations must have ended too."""
 
 
 class Note(NamedTuple):

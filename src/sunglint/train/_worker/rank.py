@@ -42,11 +42,13 @@ class Rank:
         storage: Storage,
         checkpoint: Checkpoint | None,
         callbacks: CallbackManager,
+        can_validate: bool,
     ) -> None:
         self.context = context
         self.storage = storage
         self.checkpoint = checkpoint
         self.callbacks = callbacks
+        self.can_validate = can_validate
         self.datasets = WorkerDatasets()
         self.lines = Lines()
         self.uploads = Background(self._fail_from_background)

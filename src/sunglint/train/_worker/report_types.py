@@ -21,7 +21,7 @@ class CheckpointUploadMode(Enum):
 
 
 class CheckpointConsistencyMode(Enum):
-    """What `get_all_reported_checkpoints()` waits for. Without validation, the two are alike."""
+    """What `get_all_reported_checkpoints()` waits for: uploads, or validations too."""
 
     COMMITTED = "COMMITTED"
     VALIDATED = "VALIDATED"
@@ -39,8 +39,10 @@ class ReportedCheckpointStatus(Enum):
 
 @dataclass
 class ReportedCheckpoint:
-    """A checkpoint that the run still keeps, with the metrics that came with it."""
+    """A checkpoint that the run still keeps, with its report's metrics and its validation's."""
 
     checkpoint: Checkpoint
     metrics: dict[str, Any]
     status: ReportedCheckpointStatus
+    reason: str | None = None
+    """Why its validation failed or timed out."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from sunglint.train._config import RunConfig, ScalingConfig, check_type
 from sunglint.train._data_config import DataConfig
+from sunglint.train._validation.config import ValidationConfig
 from sunglint.train.data_parallel_trainer import DataParallelTrainer
 from sunglint.train.torch._backend import TorchConfig
 
@@ -27,7 +28,7 @@ class TorchTrainer(DataParallelTrainer):
         run_config: RunConfig | None = None,
         datasets: Mapping[str, Dataset] | None = None,
         dataset_config: DataConfig | None = None,
-        validation_config: None = None,
+        validation_config: ValidationConfig | None = None,
         metadata: None = None,
         resume_from_checkpoint: None = None,
     ) -> None:

@@ -1,0 +1,1 @@
+"""Validates checkpoints as remote work, while training goes on."""
