@@ -80,7 +80,7 @@ def _then(node: Node, step: Step) -> Node:
     if isinstance(node, Within):
         # On the operand's own nodes, so that what it drops never leaves them.
         return replace(node, input=_then(node.input, step))
-    added = node
+    added: Node = node
     while isinstance(added, Map) and isinstance(added.steps[0], Blank | Prefilter):
         if type(added.steps[0]) is type(step):
             return node
