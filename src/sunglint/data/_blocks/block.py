@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
@@ -25,6 +25,19 @@ class BlockInfo(NamedTuple):
         return cls(block.num_rows, block.nbytes, block.schema)
 
 
+class Mark(NamedTuple):
+    """A place from which an execution can be begun again, and give the same rows from there on."""
+
+    unit: int = 0
+    """A partition, counted over all of the plan's sources."""
+    offset: int = 0
+    """How many of the rows that it gives come before."""
+    row: int = 0
+    """How many rows of the execution's output come before."""
+    layout: int = 0
+    """A digest of the partitions that `unit` counts."""
+
+
 class Piece(NamedTuple):
     """A run of rows in a stored block. Cutting one moves no data and starts no task."""
 
@@ -35,11 +48,18 @@ class Piece(NamedTuple):
     schema: pa.Schema
     files: tuple[str, ...] = ()
     """The input files that the rows came from, for error messages."""
+    mark: Mark | None = None
+    """If an execution can be begun again at its first row, where."""
 
     def cut(self, start: int, stop: int) -> Piece:
         rows = stop - start
         nbytes = self.nbytes * rows // max(self.rows, 1)
-        return self._replace(start=self.start + start, rows=rows, nbytes=nbytes)
+        mark = None if start else self.mark
+        return self._replace(start=self.start + start, rows=rows, nbytes=nbytes, mark=mark)
+
+
+Tap: TypeAlias = Callable[[Piece], Piece | None]
+"""Sees each piece that an operator gives, in order, and says what to pass on in its place."""
 
 
 def count_rows(pieces: Iterable[Piece]) -> int:

@@ -45,7 +45,7 @@ class BackendCallback(BuiltInCallback, WorkerGroupCallback):
 class DatasetsCallback(BuiltInCallback, WorkerGroupCallback):
     """Splits each dataset equally among the ranks, afresh for each attempt."""
 
-    def __init__(self, datasets: Mapping[str, Dataset]) -> None:
+    def __init__(self, datasets: Mapping[str, Dataset], config: Any = None, record: Any = None) -> None:
         self._datasets = datasets
         self._shards: dict[str, Any] = {}
 
@@ -86,4 +86,7 @@ class DatasetsCallback(BuiltInCallback, WorkerGroupCallback):
 
 
 def _receive_shards(shards: dict[str, Any]) -> None:
-    current_run("get_dataset_shard").shards = shards
+    from sunglint.train._datasets import WorkerDatasets
+
+    rank = current_run("get_dataset_shard")
+    rank.shards, rank.datasets = shards, WorkerDatasets(shards)
