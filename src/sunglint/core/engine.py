@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from msgspec import Struct
 
+from sunglint.core.labels import Selector
 from sunglint.core.specs import (
     ActorSpec,
     Code,
@@ -90,6 +91,14 @@ class NodeInfo(Struct, frozen=True):
     """The Unix time at which a node that announced its preemption will go."""
 
 
+class NodeRequest(Struct, frozen=True):
+    """Room for `count` tasks or actors with these resources, counting those that already run."""
+
+    resources: dict[str, float]
+    selector: Selector
+    count: int
+
+
 class GroupInfo(Struct, frozen=True):
     group_id: str
     spec: GroupSpec
@@ -145,6 +154,8 @@ class Engine(Protocol):
     def session(self) -> SessionInfo: ...
     def identity(self) -> Identity: ...
     def shutdown(self) -> None: ...
+    def lifeline(self) -> ObjectRef[None]:
+        """Return a ref that resolves or fails when this process ends. Cancel it after use."""
 
     def put(self, value: Any) -> ObjectRef[Any]: ...
     def get(self, refs: Sequence[ObjectRef[Any]], timeout: float | None) -> list[Any]:
@@ -183,6 +194,9 @@ class Engine(Protocol):
     def nodes(self) -> list[NodeInfo]: ...
     def nodes_changed(self) -> ObjectRef[None]:
         """Return a ref that resolves when a node next joins, drains or is lost."""
+
+    def request_nodes(self, requester: str, requests: Sequence[NodeRequest]) -> None:
+        """Replace what `requester` asks of the autoscaler, if any. Others' requests stay."""
 
     def record(self, events: Sequence[Event]) -> None:
         """Hand events to the session's history, without waiting for its writer."""

@@ -15,6 +15,9 @@ from typing import NamedTuple
 from sunglint.core.resources import describe_resources
 from sunglint.data._plan.compute import ActorPoolStrategy, Compute, Request
 
+_MOST_CREDIT_S = 2.0
+_MOST_DEBT_S = 60.0
+
 
 class Capacity(NamedTuple):
     """The nodes that a dataset may use, taken together."""
@@ -41,6 +44,32 @@ class Capacity(NamedTuple):
     @property
     def parallelism(self) -> int:
         return max(1, int(self.cpus))
+
+    def under(self, ceilings: Mapping[str, float]) -> Capacity:
+        """While other datasets want the same nodes. A low ceiling slows, and refuses nothing."""
+        if not ceilings:
+            return self
+        lowest = {name: min(c, self.limits.get(name, math.inf)) for name, c in ceilings.items()}
+        return self._replace(limits={**self.limits, **lowest}, can_grow=True)
+
+
+class Rounding:
+    """Meets a share of one and a half tasks by running one and two in turn."""
+
+    def __init__(self) -> None:
+        self.used = 0.0
+        """What has been in use since the last call."""
+        self._credit = 0.0
+        self._at: float | None = None
+
+    def next(self, share: float, step: float, now: float) -> float:
+        """A multiple of `step`."""
+        down = share // step * step
+        if self._at is not None and share > down:
+            earned = self._credit + max(-step, min(share - self.used, step)) * (now - self._at)
+            self._credit = max(-_MOST_DEBT_S * step, min(earned, _MOST_CREDIT_S * step))
+        self._at = now
+        return down + step if share > down and self._credit >= 0 else down
 
 
 class Demand(NamedTuple):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from sunglint.data._execution.allocation import Demand, allocate
+from sunglint.data._blocks.block import Tap
+from sunglint.data._execution.allocation import Demand
 from sunglint.data._execution.feeds import Abreast, Bundles, Partitions
 from sunglint.data._execution.map_operator import MapOperator
 from sunglint.data._execution.merging import Concatenation, Interleaving
@@ -28,33 +29,35 @@ from sunglint.data._plan.nodes import (
 )
 
 
-def placed(
-    plan: Node, submitter: Submitter, into_exchanges: bool = False
-) -> list[tuple[Node, Submitter]]:
+def placed(plan: Node, submitter: Submitter) -> list[tuple[Node, Submitter]]:
     """The plan's nodes, each after its inputs, with the submitter that it runs under."""
     found, pending = [], [(plan, submitter)]
     while pending:
         node, own = pending.pop()
         found.append((node, own))
         own = own.under(node.context) if isinstance(node, Within) else own
-        if into_exchanges or not isinstance(node, Exchange):
+        if not isinstance(node, Exchange):
             pending += [(each, own) for each in inputs_of(node)]
     return found[::-1]
 
 
-def assemble(plan: Node, submitter: Submitter, pardons: Pardons) -> Operator:
+def assemble(
+    plan: Node, submitter: Submitter, pardons: Pardons, taps: Mapping[Node, Tap] | None = None
+) -> Operator:
     """The plan's last operator. Nothing is started."""
     built: list[Operator] = []
     for node, own in placed(plan, submitter):
         first = len(built) - len(inputs_of(node))
         built[first:] = [_operator(node, built[first:], own, pardons)]
+        if taps and node in taps:
+            built[-1].tap = taps[node]
     return built[0]
 
 
 def _operator(
     node: Node, inputs: Sequence[Operator], submitter: Submitter, pardons: Pardons
 ) -> Operator:
-    name, parallelism = name_of(node), submitter.capacity.parallelism
+    name, parallelism = name_of(node), submitter.grain.parallelism
     match node:
         case Within():
             return inputs[0]
@@ -92,28 +95,3 @@ def _operator(
     operator.figures.step_rows = [0] * len(stages)
     operator.figures.rows_expected = rows if all(step.keeps_rows for step in steps) else None
     return operator
-
-
-def allot(operators: Sequence[MapOperator]) -> dict[Submitter, float]:
-    """Tell each operator its allowance. Return the CPUs' worth of tasks for each submitter."""
-    groups: dict[Submitter, list[MapOperator]] = {}
-    for operator in operators:
-        groups.setdefault(operator.submitter, []).append(operator)
-    task_cpus = {}
-    for submitter, own in groups.items():
-        # Datasets with different settings may still compete for the CPUs of the same nodes.
-        demands = {
-            operator: operator.demand if operator.submitter is submitter else _cpus_of(operator)
-            for operator in operators
-            if operator.submitter is submitter or operator.submitter.node_ids & submitter.node_ids
-        }
-        allocation = allocate(list(demands.values()), submitter.capacity)
-        allowances = dict(zip(demands, allocation.allowances, strict=True))
-        for operator in own:
-            operator.allot(allowances[operator])
-        task_cpus[submitter] = allocation.task_cpus
-    return task_cpus
-
-
-def _cpus_of(operator: MapOperator) -> Demand:
-    return operator.demand._replace(request=Request({"num_cpus": operator.demand.request.cpus}))

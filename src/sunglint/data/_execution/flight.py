@@ -8,7 +8,7 @@ from typing import Any
 
 from sunglint.core import objects
 from sunglint.core.refs import ObjectRef
-from sunglint.data._blocks.block import Block, Piece, divide, even_sizes
+from sunglint.data._blocks.block import Block, Mark, Piece, divide, even_sizes
 from sunglint.data._execution.budget import Room
 from sunglint.data._execution.feeds import Job
 from sunglint.data._execution.runners import Call, Runner
@@ -25,7 +25,7 @@ class Flight:
     input_bytes: int
     call: Call | None = None
     began: bool = False
-    """False while it may be waiting for CPUs that paused tasks keep."""
+    """False while it may be waiting for CPUs that paused tasks or pools keep."""
     unbound: bool = False
     """It is never held back: it has ended, or an earlier task may be queued behind it."""
     done: bool = False
@@ -50,7 +50,7 @@ class Flight:
         runs = [(piece.start, piece.rows) for piece in job.inputs]
         work = Work(self.info, job.read, job.whole, runs, self._rows, self._notes, announces=False)
         self.call = runner.start(work, [piece.ref for piece in job.inputs], room)
-        self.began, self.unbound = not self.call.keeps, False
+        self.began, self.unbound = not self.call.announces, False
 
     def read(self) -> News | None:
         """Take the stream's next item. Return None at its end, and raise the task's error."""
@@ -75,14 +75,18 @@ class Flight:
         self._notes += len(notes)
         if info is None:
             return (), notes
+        mark = None if self.blocks else self._first_mark()
         self._rows += info.rows
         self.blocks += 1
         self.nbytes += info.nbytes
-        pieces = [Piece(block, 0, info.rows, info.nbytes, info.schema, self.job.files)]
+        pieces = [Piece(block, 0, info.rows, info.nbytes, info.schema, self.job.files, mark)]
         if self.job.parts > 1 and info.rows:
             runs = divide(pieces, even_sizes(info.rows, self.job.parts))
             pieces = [part for run in runs for part in run]
         return pieces, notes
+
+    def _first_mark(self) -> Mark | None:
+        return Mark(self.info.number) if self.job.read else self.job.inputs[0].mark
 
     def rewind(self) -> None:
         """Prepare for another attempt, which will skip what has been delivered."""

@@ -38,6 +38,7 @@ from sunglint.data._execution.task import Program, TaskInfo, failed_stage
 from sunglint.data._execution.tolerance import Pardons, tries_again
 from sunglint.data._plan.compute import ActorPoolStrategy
 from sunglint.data._plan.step import Step
+from sunglint.data._sharing.membership import AWAY_S, GONE_S
 from sunglint.data._transforms.attended import AttendedStep, Listener
 from sunglint.exceptions import RayTaskError
 
@@ -72,6 +73,7 @@ class MapOperator(Operator):
         super().__init__(demand.name, inputs)
         self.demand = demand
         self.submitter = submitter
+        self.subcluster = submitter.subcluster_of(demand.name, demand.request)
         self._steps = steps
         self._listeners: list[Listener] = []
         self._feed = feed
@@ -91,21 +93,48 @@ class MapOperator(Operator):
         self._schema: pa.Schema | None = None
         self._began_at = 0.0
         self._held_since: float | None = None
+        if self._strategy and isinstance(feed, Bundles):
+            feed.is_for_several_actors = (
+                min(self._strategy.max_size, submitter.grain.parallelism) > 1
+            )
 
-    def allot(self, allowance: Allowance) -> None:
-        self._allowance = allowance
+    def allot(self, allowance: Allowance, beside_pool: bool) -> None:
+        """May be called again as it runs."""
+        if self._runner and not self.finished:
+            self._runner.allot(allowance)
+        self.allowance, self._beside_pool = allowance, beside_pool
         self._width = allowance.size
-        capacity, cpus = self.submitter.capacity, self.demand.request.cpus
+        capacity, cpus = self.subcluster.capacity, self.demand.request.cpus
         running = int(max(capacity.cpus, capacity.idle_cpus) / cpus) if cpus else self._width
         self._at_once = max(1, min(self._width, running))
         if strategy := self._strategy:
             self._width *= calls_per_actor(strategy, self.demand.request)
             self._at_once = self._width
-            if isinstance(self._feed, Bundles):
-                self._feed.is_for_several_actors = allowance.size > 1
         self._most_ahead = _LOOKAHEAD * self._width
         if strategy and strategy.max_num_outputs_per_actor:
             self._most_ahead = allowance.size * strategy.max_num_outputs_per_actor
+
+    def appetite(self, away_s: float) -> int:
+        """How many tasks or actors it could keep busy. Its reader has been away for `away_s`."""
+        if self._runner is None:
+            return 0
+        work = 0
+        if away_s < AWAY_S:
+            work = sum(not (task.done or self._is_held(task)) for task in self._tasks)
+            if not self._is_full():
+                ahead = len(self._tasks) + len(self.output)
+                work += max(0, min(self._feed.backlog, self._most_ahead - ahead))
+        compute = self.demand.compute
+        if not isinstance(compute, ActorPoolStrategy):
+            return min(work, compute.size or work)
+        if away_s >= GONE_S:
+            return 1
+        least = compute.min_size if work else 0
+        return int(min(max(work, self._runner.actors, least), compute.max_size))
+
+    def shed(self) -> None:
+        if self._runner:
+            self._runner.shed()
 
     def _open(self) -> Runner:
         submitter, context = self.submitter, self.submitter.context
@@ -122,10 +151,12 @@ class MapOperator(Operator):
         window = self._window = budget.window(self._queue_bytes, self._at_once, block_bytes)
         self._window_bytes = window * block_bytes
         request = self.demand.request
-        assignment = Assignment(self.name, submitter, request, self._allowance, program, window)
+        assignment = Assignment(
+            self.name, submitter, request, self.subcluster, program, window, self._beside_pool
+        )
         if self._strategy is None:
-            return Tasks(assignment)
-        return ActorPool(assignment, self._strategy, slow_modules(self._steps))
+            return Tasks(assignment, self.allowance)
+        return ActorPool(assignment, self.allowance, self._strategy, slow_modules(self._steps))
 
     def _attended(self, step: Step) -> Step:
         if isinstance(step, AttendedStep):
@@ -196,7 +227,7 @@ class MapOperator(Operator):
 
     @property
     def _most(self) -> int:
-        return self._allowance.size
+        return self.allowance.size
 
     def advance(self, room: Room) -> bool:
         if self.finished:
@@ -240,7 +271,7 @@ class MapOperator(Operator):
                 other.unbound |= other.info.number > task.info.number
 
     def reclaim(self, room: Room) -> bool:
-        """Start again, on borrowed CPUs, a task that waits for those that paused tasks keep.
+        """Start again, on borrowed CPUs, a task that waits for those that others keep.
 
         Should it have begun at this very moment, that is a retry like any other.
         """

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from sunglint.core.refs import Waitable
-from sunglint.data._blocks.block import Piece, count_rows
+from sunglint.data._blocks.block import Piece, Tap, count_rows
 from sunglint.data._execution.budget import Room
 from sunglint.data._execution.figures import OperatorFigures
 
@@ -58,6 +58,7 @@ class Operator:
         self.inputs = list(inputs)
         self.output = Outbox()
         self.figures = OperatorFigures(name)
+        self.tap: Tap | None = None
         self.finished = False
         """No more will be added to `output`."""
 
@@ -95,6 +96,10 @@ class Operator:
                 operator.stop()
 
     def _emit(self, piece: Piece, late: bool) -> None:
+        if self.tap:
+            if (tapped := self.tap(piece)) is None:
+                return
+            piece = tapped
         self.output.add(piece, late)
         self.figures.rows_out += piece.rows
         self.figures.bytes_out += piece.nbytes

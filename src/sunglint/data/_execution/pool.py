@@ -15,6 +15,7 @@ from sunglint.core.actor_handle import ActorHandle
 from sunglint.core.refs import ObjectRef, Waitable
 from sunglint.core.resources import describe_resources
 from sunglint.data._blocks.block import Block
+from sunglint.data._execution.allocation import Allowance
 from sunglint.data._execution.budget import Room
 from sunglint.data._execution.runners import LOST_WORKER, Assignment, Call, Runner, Stream
 from sunglint.data._execution.task import PoolWorker, Work
@@ -52,16 +53,19 @@ class _Actor:
 
 class ActorPool(Runner):
     def __init__(
-        self, assignment: Assignment, strategy: ActorPoolStrategy, modules: Sequence[str]
+        self,
+        assignment: Assignment,
+        allowance: Allowance,
+        strategy: ActorPoolStrategy,
+        modules: Sequence[str],
     ) -> None:
         self._assignment = assignment
-        self._name, self._submitter, self._request, allowance = assignment[:4]
+        self._name, self._submitter, self._request, self._subcluster = assignment[:4]
         self._modules = modules
         self._threads = threads_per_actor(strategy, self._request)
         self._depth = calls_per_actor(strategy, self._request)
         self._one_at_a_time = not strategy.enable_true_multi_threading
-        self._most = allowance.size
-        self._least = min(strategy.min_size, self._most)
+        self._min_size = strategy.min_size
         self._actors: list[_Actor] = []
         self._owners: dict[Stream, _Actor] = {}
         self._suspects: set[Stream] = set()
@@ -70,8 +74,8 @@ class ActorPool(Runner):
         self._idle_s = IDLE_S
         self._patience_s = self._submitter.context.wait_for_min_actors_s
         self._due = time.monotonic() + self._patience_s if self._patience_s > 0 else math.inf
-        self._cpus = 0 if allowance.borrows else self._most * self._request.cpus
-        self._submitter.pool_cpus += self._cpus
+        self._cpus = 0.0
+        self.allot(allowance)
         if self._most < strategy.min_size:
             logger.warning(
                 "%s asks for %d actors with %s each. There is room for %d, so it runs on those.",
@@ -83,6 +87,27 @@ class ActorPool(Runner):
         for _ in range(min(strategy.initial_size, self._most)):
             self._add()
 
+    def allot(self, allowance: Allowance) -> None:
+        self.allowance, self._most = allowance, allowance.size
+        self._least = min(self._min_size, self._most)
+        self._count_cpus(0 if allowance.borrows else self._most * self._request.cpus)
+
+    def _count_cpus(self, cpus: float) -> None:
+        self._subcluster.pool_cpus += cpus - self._cpus
+        self._cpus = cpus
+
+    def shed(self) -> None:
+        for actor in self._surplus():
+            ends: list[Waitable] = [stream.completed() for stream in actor.calls]
+            if not ends or not objects.wait(ends, num_returns=len(ends), timeout=0)[1]:
+                self._remove(actor)
+
+    def _surplus(self) -> list[_Actor]:
+        """The actors beyond the allowance. They finish their calls, and get no more."""
+        if self.actors <= self._most:
+            return []
+        return sorted(self._actors, key=lambda actor: actor.starting is not None)[self._most :]
+
     def _add(self) -> None:
         handle = self._submitter.actor(
             PoolWorker,
@@ -90,7 +115,7 @@ class ActorPool(Runner):
             self._request,
             self._assignment.program,
             self._one_at_a_time,
-            borrows=self._assignment.allowance.borrows,
+            borrows=self.allowance.borrows,
             modules=self._modules,
             max_concurrency=self._threads,
         )
@@ -101,9 +126,11 @@ class ActorPool(Runner):
         self._actors.remove(actor)
         self.actors = len(self._actors)
         self._submitter.kill(actor.handle)
+        if actor.starting is not None:
+            self._submitter.disregard(actor.starting)
 
     def _ready(self) -> list[_Actor]:
-        return [actor for actor in self._actors if actor.starting is None]
+        return [actor for actor in self._actors if actor.starting is None][: self._most]
 
     def _least_busy(self) -> _Actor | None:
         # Of those that are idle it is the last to have worked, so that spare ones stay idle.
@@ -135,7 +162,8 @@ class ActorPool(Runner):
         if lost and actor in self._actors:
             self._suspects.update(actor.calls[: self._threads])
             self._remove(actor)
-            self._add()
+            if self.actors < self._most:
+                self._add()
         actor.calls.remove(call.stream)
         actor.since = time.monotonic()
         was_running = call.stream in self._suspects
@@ -143,6 +171,9 @@ class ActorPool(Runner):
         return was_running or not lost
 
     def scale(self, backlog: int, more_to_come: bool) -> None:
+        for actor in self._surplus():
+            if not actor.calls:
+                self._remove(actor)
         now, ready = time.monotonic(), len(self._ready())
         if ready >= self._least:
             self._due = math.inf
@@ -197,6 +228,5 @@ class ActorPool(Runner):
             self._remove(self._actors[-1])
         while self._owners:
             self._submitter.disregard(self._owners.popitem()[0])
-        self._submitter.pool_cpus -= self._cpus
-        self._cpus = 0
+        self._count_cpus(0)
         return []

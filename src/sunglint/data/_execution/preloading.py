@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import io
 import sys
 import types
@@ -13,6 +14,10 @@ from sunglint.core.actor_handle import ActorHandle
 from sunglint.core.refs import ObjectRef
 
 _SLOW = ("torch", "torchvision", "timm", "transformers", "sklearn")
+
+# Arrow imports pandas, if it is there, the first time that it converts an array.
+DATA_MODULES = ("sunglint.data", *(["pandas"] if importlib.util.find_spec("pandas") else []))
+"""What every worker of a dataset needs."""
 
 
 def slow_modules(value: object) -> tuple[str, ...]:

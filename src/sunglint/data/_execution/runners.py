@@ -11,6 +11,7 @@ from sunglint.core.remote_function import RemoteFunction
 from sunglint.data._blocks.block import Block
 from sunglint.data._execution.allocation import Allowance
 from sunglint.data._execution.budget import Room
+from sunglint.data._execution.subcluster import Subcluster
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._execution.task import Program, Work, run_task
 from sunglint.data._plan.compute import Request
@@ -27,10 +28,12 @@ class Assignment(NamedTuple):
     name: str
     submitter: Submitter
     request: Request
-    allowance: Allowance
+    subcluster: Subcluster
     program: ObjectRef[Program]
     window: int
     """How many blocks a call stores, that nobody has taken, before it is paused."""
+    beside_pool: bool
+    """A pool may take the CPUs that a queued task waits for."""
 
     @property
     def pausing(self) -> dict[str, int]:
@@ -46,10 +49,13 @@ class Call(NamedTuple):
     """The CPUs that the engine will not give to others while it is paused."""
     loan: float = 0
     """What it has borrowed of those."""
+    announces: bool = False
+    """It says when it begins, since it may be queued for CPUs that never come."""
 
 
 class Runner(abc.ABC):
     actors = 0
+    allowance: Allowance
 
     @abc.abstractmethod
     def can_start(self, room: Room) -> bool: ...
@@ -64,6 +70,13 @@ class Runner(abc.ABC):
     @abc.abstractmethod
     def stop(self) -> list[Waitable]: ...
 
+    def allot(self, allowance: Allowance) -> None:
+        self.allowance = allowance
+
+    def shed(self) -> None:
+        """Give up what is held beyond the allowance, while no call's results are being read."""
+        return
+
     def scale(self, backlog: int, more_to_come: bool) -> None:
         """No more can be started now. `backlog` jobs wait for nothing but a place to run."""
         return
@@ -73,32 +86,32 @@ class Runner(abc.ABC):
 
 
 class Tasks(Runner):
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: Assignment, allowance: Allowance) -> None:
+        self.allowance = allowance
         self._assignment = assignment
-        self._submitter = submitter = assignment.submitter
+        self._submitter = assignment.submitter
         self._cpus = assignment.request.cpus
         # A paused task keeps its other resources, and no other task could borrow those.
         self._pauses = set(assignment.request.amounts) <= {"CPU"}
-        self._keeps_cpus = (
-            submitter.engine.capabilities.paused_tasks_keep_cpus
-            and 0 < self._cpus <= submitter.capacity.total.get("CPU", 0)
-            and not assignment.allowance.borrows
-        )
         self._prepared: dict[bool, RemoteFunction[Any]] = {}
         self._running: set[Stream] = set()
 
     def can_start(self, room: Room) -> bool:
-        width = self._assignment.allowance.size
+        width = self.allowance.size
         return len(self._running) < width and self._cpus <= room.cpus + 1e-9
 
     def start(self, work: Work, blocks: Sequence[ObjectRef[Block]], room: Room) -> Call:
-        on_loan = self._keeps_cpus and room.loan > 0
-        keeps = self._cpus if self._keeps_cpus and not on_loan else 0
-        task = self._task(borrows=on_loan or self._assignment.allowance.borrows)
-        work = work._replace(announces=keeps > 0)
+        capacity = self._assignment.subcluster.capacity
+        takes_cpus = 0 < self._cpus <= capacity.total.get("CPU", 0) and not self.allowance.borrows
+        keeps_cpus = takes_cpus and capacity.paused_tasks_keep_cpus
+        on_loan = keeps_cpus and room.loan > 0
+        keeps = self._cpus if keeps_cpus and not on_loan else 0
+        announces = keeps > 0 or (takes_cpus and not on_loan and self._assignment.beside_pool)
+        task = self._task(borrows=on_loan or self.allowance.borrows)
+        work = work._replace(announces=announces)
         stream: Any = task.remote(self._assignment.program, work, *blocks)
         self._running.add(stream)
-        return Call(stream, self._cpus, keeps, self._cpus if on_loan else 0)
+        return Call(stream, self._cpus, keeps, self._cpus if on_loan else 0, announces)
 
     def _task(self, borrows: bool) -> RemoteFunction[Any]:
         job = self._assignment

@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import itertools
 import logging
-import math
-import threading
 import time
-import weakref
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
-from sunglint.core import actor_handle, objects, session
+from sunglint.core import actor_handle, confinement, objects, session
 from sunglint.core.actor_handle import ActorHandle
 from sunglint.core.decorator import remote
-from sunglint.core.engine import NodeInfo
-from sunglint.core.labels import Selector
 from sunglint.core.refs import ObjectRef, ObjectRefGenerator, Waitable
 from sunglint.core.remote_function import RemoteFunction
 from sunglint.core.shared_storage import require_shared_folder
@@ -26,8 +19,12 @@ from sunglint.core.strategies import NodeAffinitySchedulingStrategy
 from sunglint.data._execution.allocation import Capacity
 from sunglint.data._execution.errors import explained
 from sunglint.data._execution.figures import Snapshot
-from sunglint.data._execution.placement import placement_options
+from sunglint.data._execution.placement import bounds_of, placement_options
+from sunglint.data._execution.preloading import DATA_MODULES
+from sunglint.data._execution.subcluster import STORE, Grain, Subcluster, selectors_of
 from sunglint.data._plan.compute import Request
+from sunglint.data._sharing.claims import Claim, Grant, Lent
+from sunglint.data._sharing.membership import Membership
 from sunglint.data.context import DataContext
 from sunglint.exceptions import RayError, RayTaskError
 
@@ -40,12 +37,7 @@ NO_RESOURCES = Request({"num_cpus": 0})
 TICK_S = 1.0
 _FIRST_WARNING_S = 30.0
 _MOST_RETRIES = 2**31 - 1
-_LIMITED = {"cpu": "CPU", "gpu": "GPU", "memory": "memory"}
 _BLOCKS_PER_CPU = 8
-_DEFAULT_BUDGET = 512 * 2**20
-
-_live: weakref.WeakSet[Submitter] = weakref.WeakSet()
-_live_lock = threading.Lock()
 
 
 class ExecutionTimeoutError(RayError, TimeoutError):
@@ -58,7 +50,7 @@ class Submitter:
     def __init__(
         self,
         context: DataContext,
-        lent_cpus: float = 0,
+        lent_cpus: Lent = 0,
         name: str | None = None,
         last_run: list[Snapshot] | None = None,
     ) -> None:
@@ -66,19 +58,15 @@ class Submitter:
         self.last_run = [] if last_run is None else last_run
         """Where the execution leaves its figures, in place of any earlier ones."""
         self.context = context._checked()
-        self.selector = Selector.parse(self.context.execution_options.label_selector)
+        self.selector = bounds_of(self.context)
         self.engine = session.engine()
-        self.pool_cpus = 0.0
-        """What this execution's pools may hold, which other datasets in this process borrow."""
-        self.paused_cpus = 0.0
-        """The same for its tasks while its reader is away, where paused tasks keep their CPUs."""
         self.on_news: Callable[[], None] = lambda: None
         """Called as work finishes, and now and then during a wait."""
         self._lent_cpus = lent_cpus
         self._parent: Submitter | None = None
         self._others: list[Submitter] = []
-        with _live_lock:
-            _live.add(self)
+        self.subcluster = Subcluster(self.engine, self.context, (self.selector,), lent_cpus)
+        self._subclusters = {self.subcluster.selectors: self.subcluster}
 
     @property
     def connected(self) -> bool:
@@ -93,50 +81,36 @@ class Submitter:
             self._others.append(found)
         return found
 
-    @functools.cached_property
-    def _nodes(self) -> list[NodeInfo]:
-        return self._matching_nodes()
+    def subcluster_of(self, name: str, request: Request) -> Subcluster:
+        """Where one operator runs, which may be narrower than where its dataset does."""
+        selectors = selectors_of(self.selector, name, request)
+        if selectors not in self._subclusters:
+            own = Subcluster(self.engine, self.context, selectors, self._lent_cpus)
+            self._subclusters[selectors] = own
+        return self._subclusters[selectors]
 
-    def _matching_nodes(self) -> list[NodeInfo]:
-        return [n for n in self.engine.nodes() if n.alive and self.selector.matches(n.labels)]
-
-    @functools.cached_property
-    def node_ids(self) -> frozenset[str]:
-        return frozenset(node.node_id for node in self._nodes)
-
-    @functools.cached_property
+    @property
     def capacity(self) -> Capacity:
-        total: Counter[str] = Counter()
-        for node in self._nodes:
-            total.update(node.total)
-        with _live_lock:
-            pooled = sum(each.pool_cpus + each.paused_cpus for each in _live if each.connected)
-        free = min(sum(node.available.get("CPU", 0) for node in self._nodes), total["CPU"] - pooled)
-        lent = self._lent_cpus
-        if not lent and free < 1:
-            # The caller, or a dataset that it has paused, holds what this one would wait for.
-            placement = self.engine.identity().placement
-            lent = pooled + (dict(placement.resources).get("CPU", 0) if placement else 0)
-            lent = min(lent, total["CPU"])
-        limits = {_LIMITED[k]: v for k, v in self.context._limits.items() if k in _LIMITED}
-        for key, amount in self.context._excluded.items():
-            if name := _LIMITED.get(key):
-                limits[name] = min(limits.get(name, math.inf), max(0, total[name] - amount))
-        can = self.engine.capabilities
-        return Capacity(dict(total), free, limits, lent, can.can_grow, can.paused_tasks_keep_cpus)
+        return self.subcluster.capacity
 
     @property
     def memory_budget(self) -> int:
         """How many bytes of blocks may be on their way between operators."""
-        store = self.capacity.total.get("object_store_memory") or 2 * _DEFAULT_BUDGET
-        left = max(0, store - self.context._excluded.get("object_store_memory", 0))
-        budget = int(self.context._limits.get("object_store_memory", left / 2))
+        budget = self.subcluster.memory_budget
         return min(budget, self._parent.memory_budget) if self._parent else budget
+
+    @functools.cached_property
+    def grain(self) -> Grain:
+        """An execution that resumes another sets this to the other's."""
+        if self._parent is None:
+            return self.subcluster.grain
+        parallelism, budget = self._parent.grain
+        return Grain(parallelism, int(min(budget, self.context._limits.get(STORE, budget))))
 
     @property
     def spilling(self) -> dict[str, Any]:
         """The option by which results that pass the user's own budget go to disk."""
-        if "object_store_memory" in self.context._limits:
+        if STORE in self.context._limits:
             return {"_spill_above": self.memory_budget}
         return self._parent.spilling if self._parent else {}
 
@@ -146,7 +120,7 @@ class Submitter:
         context = self.context
         if context.target_max_block_size is None:
             return context._block_bytes
-        fits = self.memory_budget // (_BLOCKS_PER_CPU * self.capacity.parallelism)
+        fits = self.grain.memory_budget // (_BLOCKS_PER_CPU * self.grain.parallelism)
         return min(context.target_max_block_size, max(fits, context.target_min_block_size, 1))
 
     def task(
@@ -158,7 +132,7 @@ class Submitter:
         borrows: bool = False,
         **options: Any,
     ) -> RemoteFunction[T]:
-        placed = self._options(name, request.renewed(name), borrows) | self.spilling
+        placed = self._options(name, self._renewed(name, request), borrows) | self.spilling
         return _remote(function).options(name=name, **placed | options)  # type: ignore[no-any-return]
 
     def actor(
@@ -172,7 +146,7 @@ class Submitter:
         **options: Any,
     ) -> ActorHandle[T]:
         """`modules` are slow to import, and the actor will need them."""
-        placed = self._options(name, request.renewed(name), borrows)
+        placed = self._options(name, self._renewed(name, request), borrows)
         placed["_preload"] += tuple(modules)
         remote_class = _remote(cast(Hashable, cls))
         return cast(ActorHandle[T], remote_class.options(**placed | options).remote(*args))
@@ -195,27 +169,32 @@ class Submitter:
         num_returns: int = 1,
     ) -> list[Any]:
         """As `run_each`, but return the refs. A task's last result is fetched to see it fail."""
-        borrows = self.capacity.lent_cpus > 0
+        place = self.subcluster_of(name, request)
+        borrows = place.capacity.lent_cpus > 0
         retries = min(request.retries, _MOST_RETRIES)
         task = self.task(
             function, name, request, borrows=borrows, num_returns=num_returns, max_retries=retries
         )
-        # With a second task queued for each CPU, none waits for this process between two.
-        at_once = self.capacity.parallelism * (1 if borrows or self.capacity.limits else 2)
         results: list[Any] = []
         running: list[ObjectRef[Any]] = []
         submitted: Iterator[Any] = itertools.starmap(task.remote, calls)  # Keeps no input.
+
+        def claims() -> list[Claim]:
+            return [place.claim([(request.amounts, place.capacity.parallelism)], borrows)]
+
         try:
-            while True:
-                for result in itertools.islice(submitted, at_once - len(running)):
-                    results.append(result)
-                    running.append(result if num_returns == 1 else result[-1])
-                if not running:
-                    break
-                done = self.wait(running, lambda: name)[0]
-                running.remove(done)
-                objects.get(done)
-                self.on_news()
+            with Membership(self.engine, claims) as membership:
+                while True:
+                    room = max(0, _at_once(place, request, membership.grant) - len(running))
+                    for result in itertools.islice(submitted, room):
+                        results.append(result)
+                        running.append(result if num_returns == 1 else result[-1])
+                    if not running:
+                        break
+                    done = self.wait(running, lambda: name)[0]
+                    running.remove(done)
+                    objects.get(done)
+                    self.on_news()
         except RayTaskError as error:
             raise explained(error, name) from None
         finally:
@@ -245,7 +224,7 @@ class Submitter:
             self.on_news()
             if (waited := time.monotonic() - began) < min(warn_at, patience):
                 continue
-            nodes = self._matching_nodes()
+            nodes = self.subcluster.survey()
             message = (
                 f"A dataset has waited {waited:.0f} s for {describe()}. "
                 f"{sum(node.available.get('CPU', 0) for node in nodes):g} of "
@@ -283,13 +262,18 @@ class Submitter:
             folder, what, label_selector=self.selector.to_dict(), run_on_node=run_on_node
         )
 
-    def check(self, name: str, request: Request) -> None:
-        """Raise if an operator's placement contradicts the dataset's."""
-        self._options(name, request, borrows=False)
+    def _renewed(self, name: str, request: Request) -> Request:
+        with confinement.within(self.selector):  # The user's function may make a placement group.
+            return self._renewed(name, request)
+
+    def _renewed(self, name: str, request: Request) -> Request:
+        # The user's function may make a placement group.
+        with confinement.within(self.selector):
+            return request.renewed(name)
 
     def _options(self, name: str, request: Request, borrows: bool) -> dict[str, Any]:
         options = placement_options(self.selector, self.context.scheduling_strategy, name, request)
-        return options | {"num_cpus": 0 if borrows else request.cpus, "_preload": _preload()}
+        return options | {"num_cpus": 0 if borrows else request.cpus, "_preload": DATA_MODULES}
 
 
 @functools.cache
@@ -298,8 +282,11 @@ def _remote(target: Any) -> Any:
     return remote(target)
 
 
-@functools.cache
-def _preload() -> tuple[str, ...]:
-    # Arrow imports pandas, if it is there, the first time that it converts an array.
-    pandas = ("pandas",) if importlib.util.find_spec("pandas") else ()
-    return ("sunglint.data", *pandas)
+def _at_once(place: Subcluster, request: Request, grant: Grant | None) -> int:
+    ceilings = grant.ceilings.get(place.selectors, {}) if grant else {}
+    capacity = place.capacity.under(ceilings)
+    if ceilings:
+        fits = min(ceilings[name] / request.amounts[name] for name in ceilings)
+        return max(1, min(int(fits), capacity.parallelism))
+    # With a second task queued for each CPU, none waits for this process between two.
+    return capacity.parallelism * (1 if capacity.lent_cpus or capacity.limits else 2)

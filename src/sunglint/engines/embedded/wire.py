@@ -172,6 +172,10 @@ class AwaitNodes(Message, tag=21):
     id: int
 
 
+class AwaitOwnEnd(Message, tag=70):
+    id: int
+
+
 class Record(Message, tag=22):
     events: bytes
     """A list of history events, encoded."""
@@ -388,6 +392,7 @@ ToNode = (
     | Abandon
     | AwaitGroup
     | AwaitNodes
+    | AwaitOwnEnd
     | Record
     | CreateActor
     | FindActor

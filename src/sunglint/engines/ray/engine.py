@@ -19,12 +19,14 @@ from sunglint.core.engine import (
     Identity,
     Kwargs,
     NodeInfo,
+    NodeRequest,
     SessionInfo,
     Submit,
 )
 from sunglint.core.refs import ObjectRef, ObjectRefGenerator, Waitable
 from sunglint.core.specs import ActorSpec, Code, GroupSpec, TaskSpec
 from sunglint.engines.ray import errors, internals, link, placement, refs, relay, reports, scope
+from sunglint.engines.ray.autoscaling import Requests
 from sunglint.engines.ray.environments import Environments
 from sunglint.engines.ray.errors import Origin
 from sunglint.engines.ray.refs import RayActorRef, RayRef
@@ -62,6 +64,7 @@ class RayEngine:
         self._namespace: str = self._context.namespace
         self._fixed_nodes = None if job.can_grow else self.nodes()
         self._submitter = Submitter(self._link, environments, self._fixed_nodes, job.has_dashboard)
+        self._requests = Requests()
         self._relay: Any = None
         self._relay_lock = threading.Lock()
         self.capabilities = Capabilities(
@@ -248,6 +251,15 @@ class RayEngine:
         self._link.check()
         changed = self._own_relay().nodes_changed.remote(relay.membership())
         return RayRef(changed, self._link, Origin("The watch on the nodes"))
+
+    def request_nodes(self, requester: str, requests: Sequence[NodeRequest]) -> None:
+        self._link.check()
+        self._requests.replace(requester, requests)
+
+    def lifeline(self) -> ObjectRef[None]:
+        self._link.check()
+        # Ray fails a ref whose owner has died.
+        return RayRef(self._own_relay().never.remote(), self._link, Origin("A lifeline"))
 
     def record(self, events: Sequence[Event]) -> None:
         if (reporter := scope.current().reporter).active:

@@ -27,7 +27,7 @@ from ray.core.generated import autoscaler_pb2, common_pb2, gcs_pb2
 from ray.util.placement_group import PlacementGroup
 
 from sunglint.core import pickling
-from sunglint.core.engine import GroupInfo, NodeInfo
+from sunglint.core.engine import GroupInfo, NodeInfo, NodeRequest
 from sunglint.core.labels import Selector
 from sunglint.core.resources import resource_tuple
 from sunglint.core.specs import GroupSpec
@@ -180,6 +180,21 @@ def recall(key: str, client: Any = None) -> bytes | None:
 
 def forget(key: str) -> None:
     _worker.gcs_client.internal_kv_del(key.encode(), False, _NAMESPACE, _GCS_TIMEOUT_S)
+
+
+def recall_all(prefix: str) -> list[bytes]:
+    keys = _worker.gcs_client.internal_kv_keys(prefix.encode(), _NAMESPACE, _GCS_TIMEOUT_S)
+    return [value for key in sorted(keys) if (value := recall(key.decode())) is not None]
+
+
+def request_nodes(requests: Sequence[NodeRequest]) -> None:
+    """Ray's public call takes one entry for each task, and may drop the labels."""
+    _worker.gcs_client.request_cluster_resource_constraint(
+        [each.resources for each in requests],
+        [each.selector.to_dict() for each in requests],
+        [each.count for each in requests],
+        timeout_s=_GCS_TIMEOUT_S,
+    )
 
 
 class NodeRecord(NamedTuple):

@@ -69,6 +69,9 @@ class SunglintRelay:
             raise errors.Failure.of(removed) from None
         return value
 
+    async def never(self) -> None:
+        await asyncio.Event().wait()
+
     async def nodes_changed(self, known: Membership) -> None:
         if known not in self._watches:
             self._watches[known] = asyncio.create_task(self._watch(known))

@@ -21,6 +21,7 @@ from sunglint.core.engine import (
     GroupInfo,
     Identity,
     Kwargs,
+    NodeRequest,
     SessionInfo,
     Submit,
 )
@@ -280,6 +281,14 @@ class EmbeddedEngine(Endpoint):
     def nodes_changed(self) -> Ref:
         ref = self.table.adopt(self.new_id(), 0)
         self.send(wire.AwaitNodes(ref._cell.id))
+        return ref
+
+    def request_nodes(self, requester: str, requests: Sequence[NodeRequest]) -> None:
+        """One machine has no autoscaler."""
+
+    def lifeline(self) -> Ref:
+        ref = self.table.adopt(self.new_id(), 0)
+        self.send(wire.AwaitOwnEnd(ref._cell.id))
         return ref
 
     def record(self, events: Sequence[Event]) -> None:

@@ -200,6 +200,7 @@ _HANDLERS: dict[type, Callable[[State, Client, Any], None]] = {
     wire.ListGroups: groups.on_list,
     wire.RemoveNode: nodes.on_remove,
     wire.AwaitNodes: nodes.on_await,
+    wire.AwaitOwnEnd: endings.on_await_own_end,
     wire.ListNodes: lambda state, client, ask: state.reply(client, ask, nodes.describe(state)),
     wire.ListPending: lambda state, client, ask: state.reply(client, ask, waiting.describe(state)),
     wire.ListObjects: lambda state, client, ask: state.reply(client, ask, objects.describe(state)),

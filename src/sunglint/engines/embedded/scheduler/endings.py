@@ -42,7 +42,7 @@ def on_exited(state: State, client: Client, event: signals.Exited) -> None:
     elif worker.actor.state != DEAD:
         actors.on_worker_lost(state, worker.actor, why.text, why.preempted)
 
-    objects.drop_client(state, client)
+    _drop(state, client)
     if worker.ending is not workers.RETIRED:
         _end_dependants(state, worker)
 
@@ -92,7 +92,18 @@ def on_left(state: State, client: Client, event: signals.Left) -> None:
         for worker in state.workers.values():
             if worker.launch.job_id == job.id and worker.actor is None and not worker.tasks:
                 workers.kill(state, worker, workers.RETIRED)
+    _drop(state, client)
+
+
+def on_await_own_end(state: State, client: Client, message: wire.AwaitOwnEnd) -> None:
+    objects.create(state, client, message.id)
+    client.lifelines = [each for each in client.lifelines if each in state.entries] + [message.id]
+
+
+def _drop(state: State, client: Client) -> None:
     objects.drop_client(state, client)
+    while client.lifelines:
+        objects.resolve(state, client.lifelines.pop(), tasks.NONE, None)
 
 
 def end_scope(state: State, scope: Job | Actor | None, cause: str) -> None:

@@ -96,6 +96,8 @@ class Client(Record):
     open_tasks: int = 0
     actors: dict[int, Actor] = field(default_factory=dict)
     """The actors that it created and that die with it."""
+    lifelines: list[int] = field(default_factory=list)
+    """Objects that resolve when it ends."""
     worker: Worker | None = None
 
 

@@ -1,0 +1,129 @@
+"""One execution's link to the coordinator, on a thread of its own.
+
+The execution never waits for it, and runs without ceilings until it has a grant. The thread also
+speaks for an execution whose reader is away, when none of the execution's own code runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import logging
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+
+from sunglint.core import session
+from sunglint.core.engine import Engine
+from sunglint.data._sharing.claims import Claim, Grant
+from sunglint.exceptions import RayError
+
+logger = logging.getLogger("sunglint.data")
+
+JOIN_AFTER_S = 0.5
+"""An execution that ends sooner is not worth a message."""
+AWAY_S = 0.5
+"""A reader that has not come back for this long needs no tasks."""
+GONE_S = 10.0
+"""One that has not come back for this long needs no more than one actor of a pool."""
+
+_BETWEEN_CLAIMS_S = 0.1
+_FIRST_RETRY_S = 0.2
+_LAST_RETRY_S = 30.0
+_LEAVING_S = 5.0
+
+_joined: weakref.WeakSet[Membership] = weakref.WeakSet()
+_joined_lock = threading.Lock()
+
+
+class Membership:
+    """A context manager. `claims` is called on the membership's thread."""
+
+    def __init__(self, engine: Engine, claims: Callable[[], Sequence[Claim]]) -> None:
+        self.grant: Grant | None = None
+        self._engine = engine
+        self._claims = claims
+        self._stirred_at = 0.0
+        self._news = threading.Event()
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="sunglint-sharing", daemon=True)
+
+    def __enter__(self) -> Membership:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._ended.set()
+        self._news.set()
+
+    def stir(self) -> None:
+        """The claims may have changed."""
+        self._stirred_at = time.monotonic()
+        if not self._news.is_set():
+            self._news.set()
+
+    def _run(self) -> None:
+        pause, retry_s = JOIN_AFTER_S, _FIRST_RETRY_S
+        while not self._ended.wait(pause) and session.current is self._engine:
+            with _joined_lock:
+                _joined.add(self)
+                _leave_before_shutdown(self._engine)
+            try:
+                self._attend()
+            except RayError as error:
+                logger.debug("A dataset lost the coordinator, and goes on without it: %s", error)
+            retry_s = _FIRST_RETRY_S if self.grant else min(2 * retry_s, _LAST_RETRY_S)
+            self.grant, pause = None, retry_s
+
+    def _attend(self) -> None:
+        from sunglint.data._sharing.coordinator import find_or_start  # It imports asyncio.
+
+        name, numbers = uuid.uuid4().hex, itertools.count()
+        coordinator, lifeline = find_or_start(self._engine), self._engine.lifeline()
+        answer: Future[Grant | None] | None = None
+        told = None
+        try:
+            while not self._ended.is_set() and session.current is self._engine:
+                self._news.clear()
+                if answer is not None and answer.done():
+                    self.grant, answer = answer.result(), None
+                    if self.grant is None:
+                        return  # It has taken this process for dead.
+                if (claims := self._claims()) != told or answer is None:
+                    call = coordinator.claim.remote(
+                        name, next(numbers), claims, self.grant, [lifeline]
+                    )
+                    told, answer = claims, call.future()
+                    answer.add_done_callback(lambda _: self._news.set())
+                if not self._ended.wait(_BETWEEN_CLAIMS_S):
+                    self._news.wait(self._until_next_look())
+        finally:
+            if session.current is self._engine:
+                with contextlib.suppress(RayError):
+                    # Taking the futures keeps the engine from reporting their errors as unread.
+                    coordinator.leave.remote(name).future()
+                    lifeline.future()
+                    self._engine.cancel(lifeline, force=False, recursive=False)
+
+    def _until_next_look(self) -> float | None:
+        quiet_s = time.monotonic() - self._stirred_at
+        marks = (mark + _BETWEEN_CLAIMS_S for mark in (AWAY_S, GONE_S))
+        return next((mark - quiet_s for mark in marks if mark > quiet_s), None)
+
+
+@functools.lru_cache(maxsize=1)
+def _leave_before_shutdown(engine: Engine) -> None:
+    """Ray ends a process that disconnects while another of its threads is in a call."""
+
+    def leave() -> None:
+        with _joined_lock:
+            members = list(_joined)
+        for member in members:
+            member.__exit__()
+            member._thread.join(_LEAVING_S)
+
+    session.before_shutdown(leave)

@@ -1,0 +1,93 @@
+"""From the nodes and every dataset's claims, to each one's ceilings and the nodes to ask for. Pure.
+
+A ceiling is the max-min share that a claim would get if it wanted all there is. So what a dataset
+leaves goes to the others, and yet it can take its share back without asking first.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from fractions import Fraction
+
+from sunglint.core.engine import NodeInfo, NodeRequest
+from sunglint.core.labels import Selector
+from sunglint.data._sharing.claims import ANYWHERE, Claim, Grant
+from sunglint.data._sharing.max_min import Taker, divide
+
+Claims = Mapping[str, Sequence[Claim]]
+"""By the execution that makes them."""
+
+_Owned = Sequence[tuple[str, Claim]]
+_Supply = dict[Hashable, Fraction]
+
+
+def grants(nodes: Sequence[NodeInfo], claims: Claims) -> dict[str, Grant]:
+    nodes = [node for node in nodes if node.alive]
+    owned = [(member, claim) for member, own in claims.items() for claim in own]
+    ceilings: dict[str, dict[tuple[Selector, ...], dict[str, float]]] = {m: {} for m in claims}
+    for resource in {name for _, claim in owned for name in claim.wants}:
+        users = [(member, claim) for member, claim in owned if resource in claim.wants]
+        supply, sources = _sources(resource, nodes, [claim for _, claim in users])
+        for number, (member, claim) in enumerate(users):
+            if (ceiling := _ceiling(number, resource, users, supply, sources)) is not None:
+                ceilings[member].setdefault(claim.selectors, {})[resource] = ceiling
+    node_ids = frozenset(node.node_id for node in nodes)
+    return {member: Grant(own, node_ids) for member, own in ceilings.items()}
+
+
+def node_requests(claims: Claims) -> list[NodeRequest]:
+    return [
+        NodeRequest(dict(shape), claim.selectors[0], count)
+        for own in claims.values()
+        for claim in own
+        for shape, count in claim.bundles
+    ]
+
+
+def _sources(
+    resource: str, nodes: Sequence[NodeInfo], claims: Sequence[Claim]
+) -> tuple[_Supply, list[frozenset[Hashable]]]:
+    """What there is, in lots that the same claims can use, and each claim's lots."""
+    supply: _Supply = defaultdict(Fraction)
+    loans = {c.loan.name: c.loan for c in claims if c.loan and resource == "CPU"}
+    borrowers = {
+        name: frozenset(i for i, c in enumerate(claims) if c.loan and c.loan.name == name)
+        for name in loans
+    }
+    only_borrow = {i for i, claim in enumerate(claims) if claim.only_borrows and loans}
+    for name, loan in loans.items():
+        supply[borrowers[name]] += Fraction(loan.cpus.get(ANYWHERE, 0))
+    for node in nodes:
+        matching = frozenset(i for i, claim in enumerate(claims) if claim.matches(node.labels))
+        left = Fraction(node.total.get(resource, 0))
+        for name, loan in loans.items():
+            lent = min(left, Fraction(loan.cpus.get(node.node_id, 0)))
+            supply[matching & borrowers[name]] += lent
+            left -= lent
+        supply[matching - only_borrow] += left
+    lots = [lot for lot, amount in supply.items() if amount and isinstance(lot, frozenset)]
+    return supply, [frozenset(lot for lot in lots if i in lot) for i in range(len(claims))]
+
+
+def _ceiling(
+    number: int,
+    resource: str,
+    users: _Owned,
+    supply: _Supply,
+    sources: Sequence[frozenset[Hashable]],
+) -> float | None:
+    whole = [sum((supply[lot] for lot in own), Fraction()) for own in sources]
+    wants = [min(Fraction(c.wants[resource]), whole[i]) for i, (_, c) in enumerate(users)]
+    wants[number] = whole[number]
+    active = [i for i, want in enumerate(wants) if want]
+    if not any(users[i][0] != users[number][0] and sources[i] & sources[number] for i in active):
+        return None
+
+    def weight(i: int) -> Fraction:
+        """A dataset counts once, however many of its claims are on the same nodes."""
+        same = [j for j in active if users[j][0] == users[i][0] and sources[j] & sources[i]]
+        return wants[i] / sum(wants[j] for j in same)
+
+    shares = divide([Taker(wants[i], sources[i], weight(i)) for i in active], supply)
+    return float(shares[active.index(number)])
