@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -172,6 +173,30 @@ def test_an_operator_is_budgeted_on_its_own_nodes_and_borrows_only_there(cluster
         for selector in ({}, {"zone": "a"}, {"zone": "!a"})
     ]
     assert [(each.total["CPU"], each.lent_cpus) for each in capacities] == [(4, 1), (2, 0), (2, 1)]
+
+
+@only_embedded
+def test_datasets_inside_the_tasks_and_actors_of_datasets_that_share_all_finish(cluster):
+    def total(batch):
+        inner = data.range(4, override_num_blocks=4).map_batches(nap)
+        return {"rows": [len(inner.take_all())]}
+
+    class Total:
+        def __call__(self, batch):
+            return total(batch)
+
+    outer = in_zone(data.range(3, override_num_blocks=3), "a")
+    datasets = [outer.map_batches(total), outer.map_batches(Total, concurrency=2, batch_size=1)]
+    with ThreadPoolExecutor() as threads:
+        assert list(threads.map(data.Dataset.take_all, datasets)) == [[{"rows": 4}] * 3] * 2
+
+
+@only_embedded
+def test_reads_go_on_when_the_pools_of_two_processes_hold_every_cpu(cluster):
+    count = sunglint.remote(lambda rows: len(rows.take_all())).options(num_cpus=0)
+    rows = in_zone(data.range(12, override_num_blocks=12), "a").map_batches(nap, memory=1)
+    pooled = rows.map_batches(Nap, concurrency=1, batch_size=1)
+    assert sunglint.get([count.remote(pooled), count.remote(pooled)], timeout=60) == [12, 12]
 
 
 def test_a_brief_dataset_starts_no_coordinator(session, monkeypatch):

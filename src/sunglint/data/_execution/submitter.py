@@ -263,10 +263,6 @@ class Submitter:
         )
 
     def _renewed(self, name: str, request: Request) -> Request:
-        with confinement.within(self.selector):  # The user's function may make a placement group.
-            return self._renewed(name, request)
-
-    def _renewed(self, name: str, request: Request) -> Request:
         # The user's function may make a placement group.
         with confinement.within(self.selector):
             return request.renewed(name)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from sunglint.data._execution.preloading import DATA_MODULES
 from sunglint.data._sharing import policy
 from sunglint.data._sharing.claims import Claim, Grant
 from sunglint.exceptions import RayError
+
+logger = logging.getLogger("sunglint.data")
 
 NAME = "data-sharing"
 NAMESPACE = "sunglint"
@@ -89,6 +92,16 @@ class SharingCoordinator:
         self._stale.set()
         if not self._duties:
             self._duties = [asyncio.create_task(each) for each in (self._decide(), self._follow())]
+            for duty in self._duties:
+                duty.add_done_callback(self._end)
+
+    def _end(self, duty: asyncio.Task[None]) -> None:
+        """Also if a duty has failed: members go on without a coordinator, but obey a stuck one."""
+        if not duty.cancelled() and (error := duty.exception()):
+            logger.warning("The coordinator of datasets failed, and will be replaced: %r", error)
+        with contextlib.suppress(RayError):
+            if own := self._engine.current_actor():
+                self._engine.kill_actor(own[0], no_restart=True)
 
     async def _decide(self) -> None:
         """One decision serves all the news that came during the one before."""
@@ -96,9 +109,6 @@ class SharingCoordinator:
             try:
                 await asyncio.wait_for(self._stale.wait(), None if self._members else _LINGER_S)
             except asyncio.TimeoutError:
-                own = self._engine.current_actor()
-                assert own is not None
-                self._engine.kill_actor(own[0], no_restart=True)
                 return
             self._stale.clear()
             claims = await self.claims()

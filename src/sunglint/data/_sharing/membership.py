@@ -7,7 +7,6 @@ speaks for an execution whose reader is away, when none of the execution's own c
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import logging
 import threading
@@ -38,6 +37,7 @@ _LEAVING_S = 5.0
 
 _joined: weakref.WeakSet[Membership] = weakref.WeakSet()
 _joined_lock = threading.Lock()
+_hooked: Engine | None = None
 
 
 class Membership:
@@ -67,17 +67,16 @@ class Membership:
             self._news.set()
 
     def _run(self) -> None:
-        pause, retry_s = JOIN_AFTER_S, _FIRST_RETRY_S
+        pause = JOIN_AFTER_S
         while not self._ended.wait(pause) and session.current is self._engine:
-            with _joined_lock:
-                _joined.add(self)
-                _leave_before_shutdown(self._engine)
+            _leave_before_shutdown(self)
             try:
                 self._attend()
             except RayError as error:
                 logger.debug("A dataset lost the coordinator, and goes on without it: %s", error)
-            retry_s = _FIRST_RETRY_S if self.grant else min(2 * retry_s, _LAST_RETRY_S)
-            self.grant, pause = None, retry_s
+            finally:
+                pause = _FIRST_RETRY_S if self.grant else min(2 * pause, _LAST_RETRY_S)
+                self.grant = None
 
     def _attend(self) -> None:
         from sunglint.data._sharing.coordinator import find_or_start  # It imports asyncio.
@@ -115,15 +114,19 @@ class Membership:
         return next((mark - quiet_s for mark in marks if mark > quiet_s), None)
 
 
-@functools.lru_cache(maxsize=1)
-def _leave_before_shutdown(engine: Engine) -> None:
+def _leave_before_shutdown(member: Membership) -> None:
     """Ray ends a process that disconnects while another of its threads is in a call."""
+    global _hooked
+    with _joined_lock:
+        _joined.add(member)
+        if _hooked is not member._engine:
+            _hooked = member._engine
+            session.before_shutdown(_leave_all)
 
-    def leave() -> None:
-        with _joined_lock:
-            members = list(_joined)
-        for member in members:
-            member.__exit__()
-            member._thread.join(_LEAVING_S)
 
-    session.before_shutdown(leave)
+def _leave_all() -> None:
+    with _joined_lock:
+        members = list(_joined)
+    for member in members:
+        member.__exit__()
+        member._thread.join(_LEAVING_S)
