@@ -193,6 +193,17 @@ WORKLOADS = {
             "sort_s": cost("the sort (s)"),
         },
     ),
+    "subclusters": Workload(
+        "Datasets beside each other, on two subclusters of 4 CPUs",
+        {SUNGLINT: "subclusters.py"},
+        {
+            "ingest_change": cost("change in ingest while the other subcluster is full (%)"),
+            "equal_share": rate("share of one of two datasets on a subcluster (%)"),
+            "late_share": rate("share of one that starts late (%)"),
+            "long_share": rate("share of one with tasks ten times as long (%)"),
+            "elsewhere_share": rate("share of one in another process (%)"),
+        },
+    ),
     "inference": Workload(
         "ResNet-18 on 1,600 JPEG files, starting included",
         {SUNGLINT: "inference.py", "ray": "inference.py", "by-hand": "inference_by_hand.py"},
