@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROGRAMS = [
     pytest.param(program, id=f"{name}-{number}")
-    for name in ("README.md", "docs/core.md", "docs/train.md")
+    for name in ("README.md", "docs/core.md", "docs/train.md", "docs/subclusters.md")
     for number, program in enumerate(
         re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
     )

@@ -70,3 +70,23 @@ def test_digits_trains_through_a_crash_scores_and_serves(engine, tmp_path, event
     assert reply == f"{{'digit': {label}}}"
 
     eventually(lambda: not processes_with("SUNGLINT_HOME", home))
+
+
+@pytest.mark.timeout(400)
+def test_subclusters_keeps_each_kind_of_work_on_its_nodes(engine, tmp_path):
+    program = subprocess.run(
+        [sys.executable, EXAMPLES / "subclusters.py"],
+        env=os.environ | {"SUNGLINT_HOME": str(tmp_path), "SUNGLINT_ENGINE": engine},
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert program.returncode == 0, program.stderr
+    assert dict(re.findall(r"(\w+) ran on: (.*)", program.stdout)) == {
+        "worker": "training",
+        "ingest": "training",
+        "validation": "validation",
+        "decoding": "inference/memory",
+        "scoring": "inference/model",
+    }
+    assert re.findall(r"kept epoch (\d)", program.stdout) == ["1", "2"]

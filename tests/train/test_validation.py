@@ -93,11 +93,12 @@ def test_results_rerank_checkpoints_and_none_is_pruned_before_its_turn(
             # Training ranks them the other way round.
             guess = {"step": step, "score": 1000 - score}
             save(f"c{step}", asking(offset=1), guess, str(score), checkpoint_upload_mode=mode)
-        if train.get_context().get_world_rank() == 0:
-            before = listing(COMMITTED)
-            assert listing(timeout_s=0.05) == before
-            (tmp_path / "go").touch()
-            return sorted(each[:2] for each in before), listing()
+        if train.get_context().get_world_rank():
+            return None
+        before = listing(COMMITTED)
+        assert listing(timeout_s=0.05) == before
+        (tmp_path / "go").touch()
+        return sorted(each[:2] for each in before), listing()
 
     result = fit(
         loop,
