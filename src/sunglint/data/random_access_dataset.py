@@ -47,7 +47,7 @@ class RandomAccessDataset:
         pieces = list(ds.sort(key)._execute())
         submitter = ds._submitter()
         rows = count_rows(pieces)
-        count = max(1, min(wanted or len(submitter.node_ids), rows))
+        count = max(1, min(wanted or len(submitter.subcluster.survey()), rows))
         self._shares = divide(pieces, even_sizes(rows, count))
         """Kept, because a worker that is restarted needs its blocks again."""
         self._workers = [
