@@ -15,6 +15,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from queue import SimpleQueue
 
 from sunglint.core import session
 from sunglint.core.engine import Engine
@@ -34,6 +35,7 @@ _BETWEEN_CLAIMS_S = 0.1
 _FIRST_RETRY_S = 0.2
 _LAST_RETRY_S = 30.0
 _LEAVING_S = 5.0
+_NAP_S = 0.05
 
 _joined: weakref.WeakSet[Membership] = weakref.WeakSet()
 _joined_lock = threading.Lock()
@@ -53,7 +55,7 @@ class Membership:
         self._thread = threading.Thread(target=self._run, name="sunglint-sharing", daemon=True)
 
     def __enter__(self) -> Membership:
-        self._thread.start()
+        _doorway.add(self)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -67,7 +69,7 @@ class Membership:
             self._news.set()
 
     def _run(self) -> None:
-        pause = JOIN_AFTER_S
+        pause = 0.0
         while not self._ended.wait(pause) and session.current is self._engine:
             _leave_before_shutdown(self)
             try:
@@ -75,7 +77,7 @@ class Membership:
             except RayError as error:
                 logger.debug("A dataset lost the coordinator, and goes on without it: %s", error)
             finally:
-                pause = _FIRST_RETRY_S if self.grant else min(2 * pause, _LAST_RETRY_S)
+                pause = min(_FIRST_RETRY_S + (0 if self.grant else 2 * pause), _LAST_RETRY_S)
                 self.grant = None
 
     def _attend(self) -> None:
@@ -112,6 +114,37 @@ class Membership:
         quiet_s = time.monotonic() - self._stirred_at
         marks = (mark + _BETWEEN_CLAIMS_S for mark in (AWAY_S, GONE_S))
         return next((mark - quiet_s for mark in marks if mark > quiet_s), None)
+
+
+class _Doorway:
+    """Starts each membership's thread when it is due, as starting one would slow a tiny dataset."""
+
+    def __init__(self) -> None:
+        self._waiting: SimpleQueue[tuple[float, weakref.ref[Membership], threading.Event]]
+        self._waiting = SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def add(self, member: Membership) -> None:
+        self._waiting.put((time.monotonic() + JOIN_AFTER_S, weakref.ref(member), member._ended))
+        if self._thread is None or not self._thread.is_alive():  # A fork has no threads.
+            self._thread = threading.Thread(target=self._run, name="sunglint-joining", daemon=True)
+            self._thread.start()
+
+    def _run(self) -> None:
+        while True:
+            due, member, ended = self._waiting.get()
+            if not ended.is_set():
+                time.sleep(_NAP_S)  # Executions that come and go meanwhile wake nobody.
+            if not ended.wait(due - time.monotonic()):
+                self._admit(member())
+
+    @staticmethod
+    def _admit(member: Membership | None) -> None:
+        if member is not None:
+            member._thread.start()
+
+
+_doorway = _Doorway()
 
 
 def _leave_before_shutdown(member: Membership) -> None:
