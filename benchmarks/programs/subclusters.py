@@ -60,7 +60,7 @@ cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0})
 for name in ("train", "other"):
     cluster.add_node(num_cpus=CPUS, labels={"ray-subcluster": name})
 ray.init(address=cluster.address)
-ray.data.range(4 * CPUS, override_num_blocks=4 * CPUS).map_batches(lambda batch: batch).sum("id")
+together(ingest(), sleeping("other", TASK_S))  # Starts the workers.
 
 alone = busy_cpus(ingest(), time.time(), time.time() + SETTLING_S)
 beside, _ = together(ingest(), sleeping("other", TASK_S))
