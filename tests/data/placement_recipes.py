@@ -167,7 +167,10 @@ GROUPED_DATA = {
 
 DATA_ITERATOR = {
     **_plain("iterator", "get_context iter_batches iter_rows iter_torch_batches materialize"),
-    **_plain("iterator", "schema stats"),
+    **_plain("iterator", "schema state_dict stats"),
+    "load_state_dict": lambda kit: kit.files.iterator().load_state_dict(
+        kit.files.iterator().state_dict()
+    ),
 }
 
 READERS = {

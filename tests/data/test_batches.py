@@ -18,6 +18,7 @@ from sunglint.data._blocks import batching
 from sunglint.data._blocks.batches import to_batch, to_block, to_rows
 from sunglint.data._blocks.block import compact, concat, resize
 from sunglint.data._blocks.prefetching import prepared
+from sunglint.data._ingest import local_shuffle
 from sunglint.data._transforms.map_batches import MapBatches
 from sunglint.data._transforms.map_rows import MapRows
 from sunglint.data._transforms.user_function import UserFunction
@@ -188,7 +189,7 @@ def test_resizing_keeps_the_rows_and_the_schema_and_bounds_the_blocks(sizes, mos
 
 def test_a_local_shuffle_keeps_every_row_and_follows_its_seed():
     def order(seed):
-        blocks = batching.shuffled(numbered([30, 0, 7, 50, 13]), 10, seed)
+        blocks = local_shuffle.shuffled(numbered([30, 0, 7, 50, 13]), 10, seed)
         return [i for block in blocks for i in block["id"].to_pylist()]
 
     assert sorted(order(1)) == list(range(100)) != order(1)

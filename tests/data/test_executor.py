@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 import sunglint
 from sunglint import data
-from sunglint.data._ingest.shards import make_shards
 from sunglint.exceptions import ActorDiedError, WorkerCrashedError
 
 
@@ -107,11 +106,11 @@ def test_leaving_a_loop_releases_its_tasks_and_actors(eventually):
 
 def test_releasing_shards_ends_the_pool_behind_them(eventually):
     dataset = data.range(99, override_num_blocks=99).map_batches(Same, concurrency=2)
-    shards = make_shards(dataset, 2)
-    paused = iter(shards.iterators[0].iter_rows())
+    shards = dataset.streaming_split(2)
+    paused = iter(shards[0].iter_rows())
     assert next(paused) == {"id": 0}
     eventually(lambda: "CPU" not in sunglint.available_resources())
-    shards.release()
+    shards[0]._supply.split.release()
     eventually(lambda: sunglint.available_resources().get("CPU") == 2)
 
 

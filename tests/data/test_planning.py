@@ -6,9 +6,7 @@ from hypothesis import strategies as st
 
 from sunglint.core.labels import Selector
 from sunglint.data import ActorPoolStrategy, TaskPoolStrategy
-from sunglint.data._blocks.block import Piece
 from sunglint.data._execution.allocation import Allowance, Capacity, Demand, allocate
-from sunglint.data._ingest.dealer import Dealer
 from sunglint.data._plan.compute import Request
 from sunglint.data._sources.files import group_evenly
 
@@ -70,24 +68,6 @@ def test_every_operator_can_run_while_all_pools_are_full(cpus, pool_sizes):
     assert all(
         1 <= a.size <= p.compute.max_size for a, p in zip(given_to_pools, pools, strict=True)
     )
-
-
-@quick
-@given(st.lists(st.integers(0, 20), max_size=12), st.integers(1, 5), st.booleans())
-def test_dealing_gives_each_row_once_and_shares_evenly(sizes, consumers, equal):
-    dealer = Dealer(consumers, equal)
-    for block, rows in enumerate(sizes):
-        dealer.add(Piece(block, 0, rows, rows, None))
-        assert len({sum(piece.rows for piece in hand) for hand in dealer.hands.values()}) == 1
-    dealer.end()
-    hands = [
-        [(piece.ref, piece.start + row) for piece in hand for row in range(piece.rows)]
-        for hand in dealer.hands.values()
-    ]
-    rows = [(block, row) for block, size in enumerate(sizes) for row in range(size)]
-    assert dealer.dropped_rows == (len(rows) % consumers if equal else 0)
-    assert sorted(row for hand in hands for row in hand) == rows[: len(rows) - dealer.dropped_rows]
-    assert max(map(len, hands)) - min(map(len, hands)) <= (0 if equal else 1)
 
 
 @quick

@@ -10,7 +10,6 @@ import pytest
 import sunglint
 from sunglint import data
 from sunglint.data import collate_fn
-from sunglint.data._ingest.shards import make_shards
 from sunglint.data.exceptions import ExecutionTimeoutError
 
 pytestmark = pytest.mark.usefixtures("shared_session")
@@ -70,22 +69,22 @@ def test_ingest_flows_while_its_consumers_hold_every_cpu_and_runs_once_an_epoch(
     workers = [consumer() for _ in range(2)]
     sunglint.get([worker.__ray_ready__.remote() for worker in workers])
     dataset = data.range(60, override_num_blocks=6).map_batches(Count, concurrency=1)
-    shards = make_shards(dataset, 2, borrowed_cpus=4)
-    pairs = zip(workers, shards.iterators, strict=True)
+    shards = dataset.streaming_split(2, equal=True)
+    shards[0]._supply.lend(4)
+    pairs = zip(workers, shards, strict=True)
     left, right = sunglint.get([worker.epochs.remote(shard, 2) for worker, shard in pairs])
     assert [sorted(a + b) for a, b in zip(left, right, strict=True)] == [list(range(60))] * 2
     assert len(list(tmp_path.iterdir())) == 12
 
-    shards.release()
-    shards.release()
+    shards[0]._supply.split.release()
+    shards[0]._supply.split.release()
     with pytest.raises(RuntimeError, match="Shard 0 can no longer be read"):
-        ids(shards.iterators[0])
+        ids(shards[0])
 
 
 def test_a_consumer_that_stops_early_or_finishes_does_not_hold_up_the_others():
-    shards = make_shards(large(), 3)
-    steady, early, _ = shards.iterators
-    shards.finish(2)
+    steady, early, finished = large().streaming_split(3, equal=True)
+    finished._supply.finish()
     for _ in early.iter_rows():
         break
     assert len(ids(steady)) == 6666

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from sunglint.core import objects
 from sunglint.data._arguments import no_such_attribute, optional_number, whole_number
 from sunglint.data._blocks import batches, batching
-from sunglint.data._blocks.block import Block, Piece
+from sunglint.data._blocks.block import Block, Piece, concat
 from sunglint.data._blocks.prefetching import Batches, prepared
 from sunglint.data._blocks.schema import Schema
 from sunglint.data._execution.errors import lost_blocks
+from sunglint.data._ingest.position import Position, from_state, misfit, to_state
+from sunglint.data._ingest.reading import Identity, Reading, Supply
 from sunglint.data._plan.nodes import Stored
 from sunglint.data.collate_fn import CollateFn
 from sunglint.data.context import DataContext
@@ -51,16 +54,13 @@ class _Figures:
 class DataIterator:
     """Made by `Dataset.iterator`, `streaming_split` and Train. Each loop over it is one epoch."""
 
-    def __init__(
-        self,
-        pieces: Callable[[], Generator[Piece, None, None]],
-        schema: Callable[[], Schema | None],
-        context: DataContext,
-    ) -> None:
-        self._pieces = pieces
-        self._schema = schema
+    def __init__(self, supply: Supply, context: DataContext) -> None:
+        self._supply = supply
         self._context = context
         self._figures = _Figures()
+        self._reading: Reading | None = None
+        """The latest loop."""
+        self._identity: Identity | None = None
 
     def iter_batches(
         self,
@@ -85,22 +85,32 @@ class DataIterator:
             raise ValueError("local_shuffle_buffer_size needs a batch_size.")
         form = batches.parse_format(batch_format)
         arrow_dtypes = self._context.enable_arrow_backed_pandas_conversion
+        window = 2 * max(buffer_rows, size or 0) if buffer_rows else 0
+        seed = optional_number(local_shuffle_seed, "local_shuffle_seed", least=0)
+
+        def cut(blocks: Iterable[Block], sizes: deque[int]) -> Batches:
+            for run in batching.whole_batches(blocks, size, drop_last):
+                step = min(size or run.num_rows, run.num_rows)
+                sizes += [step] * (run.num_rows // step)
+                if form == "numpy":
+                    yield from batching.numpy_batches(run, size)
+                else:
+                    for block in batching.slices(run, size):
+                        yield batches.to_batch(block, form, arrow_dtypes)
 
         def epoch() -> Batches:
-            with contextlib.closing(self._blocks()) as stream:
-                blocks: Iterable[Block] = stream
-                if buffer_rows:
-                    blocks = batching.shuffled(blocks, buffer_rows, local_shuffle_seed)
-                for run in batching.whole_batches(blocks, size, drop_last):
-                    if form == "numpy":
-                        yield from batching.numpy_batches(run, size)
-                    else:
-                        for block in batching.slices(run, size):
-                            yield batches.to_batch(block, form, arrow_dtypes)
+            with self._loop(window, seed if window else None) as (reading, shares):
+                # Batches are made ahead, and count only as they are handed over.
+                sizes: deque[int] = deque()
+                made = cut(reading.arranged(self._blocks(shares, joined=size is None)), sizes)
+                if _collate_fn is not None:
+                    made = prepared(made, _collate_fn, prefetch_batches)
+                with contextlib.closing(made):
+                    for batch in made:
+                        reading.taken += sizes.popleft()
+                        yield batch
 
-        if _collate_fn is None:
-            return _Epochs(epoch)
-        return _Epochs(lambda: prepared(epoch(), _collate_fn, prefetch_batches))
+        return _Epochs(epoch)
 
     def iter_torch_batches(
         self,
@@ -140,22 +150,57 @@ class DataIterator:
         """Each row as a dict."""
 
         def epoch() -> Iterator[dict[str, Any]]:
-            with contextlib.closing(self._blocks()) as blocks:
-                for block in blocks:
+            with self._loop() as (reading, shares):
+                for block in self._blocks(shares):
                     for part in batching.slices(block, _ROWS_AT_ONCE):
-                        yield from batches.to_rows(part)
+                        for row in batches.to_rows(part):
+                            reading.taken += 1
+                            yield row
 
         return _Epochs(epoch)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Where this iterator is, as a few values that JSON holds, for `load_state_dict`.
+
+        It counts what the latest loop has been handed. Once that loop has run to its end, it is
+        the start of the next epoch. In mid-epoch, every shuffle must have a seed.
+        """
+        identity, reading = self._identified(), self._reading
+        if reading is None or reading.has_ended:
+            return to_state(self._supply.upcoming(), identity.fingerprint)
+        position, unseeded = reading.position, identity.unseeded
+        if position.progress.window and position.progress.seeds == (None,):
+            unseeded = [*unseeded, "the local shuffle (local_shuffle_seed)"]
+        if unseeded and position.is_mid_epoch:
+            raise ValueError(
+                f"This epoch could not be resumed, because {' and '.join(unseeded)} would give "
+                "another order. Pass a seed, or take the state_dict between epochs."
+            )
+        return to_state(self._with_all_seeds(position), identity.fingerprint)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Have the next loop give the rest of the epoch in which `state_dict()` was taken.
+
+        The shards of a split each take their own state, or all take that of one of them. If they
+        are now more or fewer, they share the rows that were left.
+        """
+        position, fingerprint = from_state(state_dict)
+        if fingerprint != self._identified().fingerprint:
+            raise misfit("its operators, their seeds, or its files or rows have changed")
+        self._supply.load(position)
+        self._reading = None
+
     def schema(self) -> Schema | None:
         """The schema of the dataset that this reads."""
-        return self._schema()
+        return self._supply.schema()
 
     def materialize(self) -> MaterializedDataset:
         """Read one epoch, and keep its rows as a dataset."""
         from sunglint.data._methods.base import DatasetBase
 
-        return DatasetBase(Stored([]), self._context)._holding(list(self._pieces()))
+        with self._loop() as (_, shares):
+            pieces = [piece for share in shares for piece in share]
+        return DatasetBase(Stored([]), self._context)._holding(pieces)
 
     def get_context(self) -> DataContext:
         """The settings of the dataset that this reads."""
@@ -170,12 +215,42 @@ class DataIterator:
             f"Batching and consuming: {figures.working_s:.2f} s."
         )
 
-    def _blocks(self) -> Generator[Block, None, None]:
+    def _identified(self) -> Identity:
+        self._identity = self._identity or self._supply.identity()
+        return self._identity
+
+    def _with_all_seeds(self, position: Position) -> Position:
+        """Another number of consumers must know what each of these took from its last window."""
+        progress = position.progress
+        if not progress.window:
+            return position
+        known = self._supply.seeds(position.edition.epoch)
+        seeds = tuple(known.get(rank, progress.seeds[0]) for rank in range(progress.consumers))
+        if len(set(seeds)) == 1:
+            return position
+        return position._replace(progress=progress._replace(seeds=seeds))
+
+    @contextlib.contextmanager
+    def _loop(
+        self, window: int = 0, seed: int | None = None
+    ) -> Iterator[tuple[Reading, Iterator[list[Piece]]]]:
+        with self._supply.epoch(seed) as (position, shares):
+            try:
+                reading = self._reading = Reading(position, self._supply.rank, window, seed)
+            except ValueError:
+                self._supply.load(position)  # A loop with the right arguments may follow.
+                raise
+            self._figures.epochs += 1
+            yield reading, reading.needed(shares)
+        reading.has_ended = True
+
+    def _blocks(self, shares: Iterable[list[Piece]], joined: bool = False) -> Iterator[Block]:
+        """`joined` makes one block of each share, so that all consumers get as many."""
         figures = self._figures
-        figures.epochs += 1
         asked = time.perf_counter()
-        with contextlib.closing(self._pieces()) as pieces:
-            for block in map(fetch, pieces):
+        for pieces in shares:
+            blocks: Iterable[Block] = map(fetch, pieces)
+            for block in [concat([*blocks])] if joined and len(pieces) > 1 else blocks:
                 given = time.perf_counter()
                 figures.waiting_s += given - asked
                 figures.rows += block.num_rows

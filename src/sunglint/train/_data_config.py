@@ -22,6 +22,11 @@ class DataConfig:
     `enable_shard_locality` has no effect: a rank's rows never depend on where it runs.
     """
 
+    # For a subclass whose constructor does not call this one.
+    _datasets_to_split: tuple[str, ...] | None = None
+    _keep_all_rows: tuple[str, ...] | None = ()
+    _execution_options: ExecutionOptions | dict[str, ExecutionOptions] | None = None
+
     def __init__(
         self,
         datasets_to_split: Literal["all"] | Sequence[str] = "all",
@@ -40,11 +45,6 @@ class DataConfig:
         self._datasets_to_split = _names(datasets_to_split, "datasets_to_split")
         self._keep_all_rows = _names(keep_all_rows, "keep_all_rows")
         self._execution_options = _checked_options(execution_options)
-
-    # For a subclass whose constructor does not call this one.
-    _datasets_to_split: tuple[str, ...] | None = None
-    _keep_all_rows: tuple[str, ...] | None = ()
-    _execution_options: ExecutionOptions | dict[str, ExecutionOptions] | None = None
 
     def configure(
         self,

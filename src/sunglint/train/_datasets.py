@@ -32,5 +32,10 @@ class WorkerDatasets:
                 f"Its datasets are {list(iterators)}. {hint}".rstrip()
             )
         if state_dict is not None:
+            if iterators[name]._reading is not None:
+                raise RuntimeError(
+                    f"The dataset {name!r} has already been read, and state_dict would take it "
+                    "back. Pass state_dict once, before the first epoch."
+                )
             iterators[name].load_state_dict(state_dict)
         return iterators[name]

@@ -78,7 +78,7 @@ class GatherGroups(Redistribution):
         pieces = list(run(inputs[0]))
         count = self.count or max(
             Layout.of(submitter).count(count_bytes(pieces)),
-            min(_PARTITIONS_PER_CPU * submitter.capacity.parallelism, count_rows(pieces)),
+            min(_PARTITIONS_PER_CPU * submitter.grain.parallelism, count_rows(pieces)),
         )
         parts = _divide(pieces, self.keys, count, submitter, "groupby")
         return [Partition(self._sorted, inputs=part, whole=True) for part in parts]

@@ -1,11 +1,10 @@
-"""Cuts a stream of blocks into batches of one size, in order or shuffled."""
+"""Cuts a stream of blocks into batches of one size."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from sunglint.data._blocks import batches, tensors
@@ -59,20 +58,3 @@ def _cutter(column: pa.ChunkedArray) -> Callable[[slice], Any]:
         return batches.to_numpy(column).__getitem__
     # Whether a batch has a null decides its dtype, so each is converted by itself.
     return lambda rows: batches.to_numpy(column[rows])
-
-
-def shuffled(blocks: Iterable[Block], buffer_rows: int, seed: int | None) -> Iterator[Block]:
-    """Mix the rows, each drawn from at least `buffer_rows` others while that many remain."""
-    random = np.random.default_rng(seed)
-    held: list[Block] = []
-    rows = 0
-    for block in blocks:
-        held.append(block)
-        rows += block.num_rows
-        # Waiting for twice the buffer means that a row is copied twice on average.
-        if rows >= 2 * buffer_rows:
-            mixed = concat(held).take(random.permutation(rows))
-            yield mixed.slice(buffer_rows)
-            held, rows = [mixed.slice(0, buffer_rows)], buffer_rows
-    if rows:
-        yield concat(held).take(random.permutation(rows))

@@ -17,7 +17,7 @@ from sunglint.data._plan.step import Reader
 def task_count(pieces: Sequence[Piece], submitter: Submitter) -> int:
     """Enough for each task to fit in memory, and to keep what follows as parallel as it was."""
     filled = sum(1 for piece in pieces if piece.rows)
-    least = min(filled, 2 * submitter.capacity.parallelism)
+    least = min(filled, 2 * submitter.grain.parallelism)
     return max(least, Layout.of(submitter).count(count_bytes(pieces)))
 
 

@@ -66,7 +66,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, submitter: Submitter) -> Layout:
-        most = max(1, min(_MOST_RUN_BYTES, submitter.memory_budget // _SHARES_OF_BUDGET))
+        most = max(1, min(_MOST_RUN_BYTES, submitter.grain.memory_budget // _SHARES_OF_BUDGET))
         partition = min(TASK_BYTES, submitter.context._block_bytes, most)
         return cls(partition, most, submitter.engine.capabilities.reads_in_place)
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from sunglint.core import objects
+from sunglint.data._blocks.block import Tap
 from sunglint.data._execution.assembly import assemble, placed
 from sunglint.data._execution.figures import State, Tally
 from sunglint.data._execution.operators import Operator, tree
@@ -30,8 +31,13 @@ from sunglint.data._plan.optimizer import optimize, rewrite, settle
 
 _CANCEL_WAIT_S = 5
 
+Resume = Callable[[Node], tuple[Node, Mapping[Node, Tap]]]
+"""Given a plan whose partitions are known, the part that is still to run, and taps for it."""
 
-def execute(plan: Node, submitter: Submitter, *, writes: bool = False) -> Pieces:
+
+def execute(
+    plan: Node, submitter: Submitter, *, writes: bool = False, resume: Resume | None = None
+) -> Pieces:
     """Yield the plan's output in order. Closing the generator releases its tasks and pools.
 
     A plan that `writes` yields reports of that, and on failure waits for its tasks to stop.
@@ -43,7 +49,7 @@ def execute(plan: Node, submitter: Submitter, *, writes: bool = False) -> Pieces
     with execution.observed() as tally:
         check_plan(plan, submitter.context)
         plan = settle(plan, submitter.context)
-        with contextlib.closing(execution.run(plan, submitter, writes)) as pieces:
+        with contextlib.closing(execution.run(plan, submitter, writes, resume)) as pieces:
             for piece in pieces:
                 with tally.with_consumer():
                     yield piece
@@ -92,9 +98,13 @@ class _Execution:
             self._tally.end(state, reason)
             self._observer.end()
 
-    def run(self, plan: Node, submitter: Submitter, writes: bool = False) -> Pieces:
-        last = assemble(self._prepared(plan, submitter), submitter, self._pardons)
-        del plan  # Stored rows are freed as they are used.
+    def run(
+        self, plan: Node, submitter: Submitter, writes: bool = False, resume: Resume | None = None
+    ) -> Pieces:
+        plan = self._prepared(plan, submitter)
+        plan, taps = resume(plan) if resume else (plan, {})
+        last = assemble(plan, submitter, self._pardons, taps)
+        del plan, taps  # Stored rows are freed as they are used.
         if writes:
             last.figures.writes, last.figures.rows_expected = True, None
         self._tally.operators += [operator.figures for operator in tree(last)][::-1]
@@ -130,7 +140,7 @@ class _Execution:
     def _scan(self, node: Read | Exchange, submitter: Submitter) -> Scan:
         if isinstance(node, Read):
             partitions = node.source.partitions(submitter, node.request, node.num_blocks)
-            min_blocks = node.num_blocks or submitter.capacity.parallelism
+            min_blocks = node.num_blocks or submitter.grain.parallelism
         else:
             run = functools.partial(self.run, submitter=submitter)
             partitions, min_blocks = node.work.partitions(node.inputs, run, submitter), 0

@@ -3,42 +3,71 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import threading
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from sunglint.data._blocks.block import Piece
-from sunglint.data._execution.executor import execute
+from sunglint.data._blocks.block import count_rows
 from sunglint.data._execution.submitter import Submitter
-from sunglint.data._ingest.dealer import Dealer
-from sunglint.data._plan.nodes import Node, Pieces
+from sunglint.data._ingest.dealer import Dealer, Share
+from sunglint.data._ingest.epochs import Epochs
+from sunglint.data._ingest.position import Edition, Position, Progress
+from sunglint.data._ingest.reading import Identity
+from sunglint.data._plan.nodes import Node, Pieces, Stored
 from sunglint.data.context import DataContext
+
+if TYPE_CHECKING:
+    from sunglint.data._sharing.claims import Lent
 
 REPORT_AFTER_S = 10.0
 
 
 class HeldUp(NamedTuple):
-    """There is no piece yet, because these consumers have not taken theirs."""
+    """There is no share yet, because these consumers have not taken theirs."""
 
     ranks: list[int]
 
 
 class Left:
-    """The consumer is no longer in the epoch that it asked about."""
+    """The consumer is no longer in the pass that it asked about."""
 
 
 @dataclass
-class _Epoch:
-    dealer: Dealer
+class _Pass:
+    """One execution. An epoch has several only if consumers resume it from different rounds."""
+
+    position: Position
     stream: Pieces
+    dealer: Dealer
+    hands: dict[int, deque[Share]]
+    """What waits for each consumer that has not left."""
+    budget: float
+    round_bytes: int = 0
+    """The most that one consumer has been dealt in a round."""
     pulling: bool = False
+    ended: bool = False
     error: Exception | None = None
+
+    def serves(self, wanted: Position) -> bool:
+        own, edition = self.position, wanted.edition
+        same_rows = edition in (own.edition, own.edition._replace(grain=None))
+        return same_rows and own.place.start <= wanted.place.start
 
 
 @dataclass
 class _Consumer:
-    epoch: int = -1
+    upcoming: Position
+    current: int = -1
+    """The number of its latest pass."""
+    has_loaded: bool = False
+    resumed: bool | None = None
+    """Whether its first loop began from a state. None before that loop."""
+    resized_from: tuple[int, int] | None = None
+    """The epoch and the row, if its next loop takes over from another number of consumers."""
     finished: bool = False
 
 
@@ -46,94 +75,183 @@ class SplitCoordinator:
     """Whichever consumer runs out first drives the executor, on the thread of its own call."""
 
     def __init__(
-        self, plan: Node, context: DataContext, consumers: int, equal: bool, lent_cpus: float
+        self, plan: Node, context: DataContext, name: str | None, consumers: int, equal: bool
     ) -> None:
-        self._plan = plan
+        self._epochs = Epochs(plan)
         self._context = context
+        self._name = name
         self._equal = equal
-        self._lent_cpus = lent_cpus
-        self._budget = Submitter(context, lent_cpus).memory_budget
-        self._consumers = [_Consumer() for _ in range(consumers)]
-        self._epochs: dict[int, _Epoch] = {}
+        self._lent: Lent = 0
+        first = Position(Edition(0, self._epochs.chance.draws()), Progress(consumers, equal))
+        self._consumers = [_Consumer(first._replace(rank=rank)) for rank in range(consumers)]
+        self._passes: dict[int, _Pass] = {}
+        self._numbers = itertools.count()
+        self._seeds: dict[int, dict[int, int | None]] = defaultdict(dict)
+        self._dropped: dict[int, int] = {}
         self._changed = threading.Condition()
+        self._identity: Identity | None = None
+        self._identifying = threading.Lock()
 
-    def begin(self, rank: int) -> int:
-        """Leave any epoch that this consumer was in, and return the number of its next."""
+    def lend(self, cpus: Lent) -> None:
+        self._lent = cpus
+
+    def identity(self) -> Identity:
+        with self._identifying:
+            self._identity = self._identity or self._epochs.identity(self._submitter())
+            return self._identity
+
+    def upcoming(self, rank: int) -> Position:
+        return self._epochs.pinned(self._consumers[rank].upcoming, self._submitter())
+
+    def seeds(self, epoch: int) -> dict[int, int | None]:
+        with self._changed:
+            return dict(self._seeds.get(epoch, {}))
+
+    def dropped_rows(self) -> int:
+        """Over the epochs that some consumer has read to the end."""
+        with self._changed:
+            return sum(self._dropped.values())
+
+    def load(self, rank: int, saved: Position) -> None:
         with self._changed:
             consumer = self._consumers[rank]
-            self.leave(rank, consumer.epoch)
-            consumer.epoch += 1
-            if consumer.epoch not in self._epochs:
-                absent = [i for i, each in enumerate(self._consumers) if each.finished]
-                dealer = Dealer(len(self._consumers), self._equal, absent)
-                stream = execute(self._plan, Submitter(self._context, self._lent_cpus))
-                self._epochs[consumer.epoch] = _Epoch(dealer, stream)
-            return consumer.epoch
+            position = saved.handed_to(rank, len(self._consumers), self._equal)
+            at = None if position is saved else (saved.edition.epoch, saved.progress.taken)
+            for other, each in enumerate(self._consumers):
+                if at and other != rank and each.resized_from not in (None, at):
+                    raise ValueError(
+                        f"Shards {other} and {rank} were given states from different moments: "
+                        f"(epoch, rows) are {each.resized_from} and {at}. With another number "
+                        "of workers, all must be given the same state_dict."
+                    )
+            consumer.upcoming, consumer.has_loaded, consumer.resized_from = position, True, at
 
-    def next(self, rank: int, number: int) -> Piece | HeldUp | Left | None:
-        """The consumer's next piece, or None at the epoch's end."""
+    def begin(self, rank: int, seed: int | None) -> tuple[int, Position]:
+        """Leave any pass that this consumer was in. Return its next, and its position in that."""
+        with self._changed:
+            consumer = self._consumers[rank]
+            self._check_all_resume_or_none(rank)
+            self.leave(rank, consumer.current)
+            wanted = consumer.upcoming
+            number = self._waiting_pass(rank, wanted)
+            consumer.current = self._open(rank, wanted) if number is None else number
+            consumer.upcoming = self._epochs.after(wanted)._replace(rank=rank)
+            if seed is not None:
+                self._seeds[wanted.edition.epoch][rank] = seed
+            edition = self._passes[consumer.current].position.edition
+            return consumer.current, wanted._replace(edition=edition)
+
+    def next(self, rank: int, number: int) -> Share | HeldUp | Left | None:
+        """The consumer's next share, or None at the epoch's end."""
         with self._changed:
             while True:
-                epoch = self._epochs.get(number)
-                if epoch is None or rank not in epoch.dealer.hands:
+                current = self._passes.get(number)
+                if current is None or rank not in current.hands or self._consumers[rank].finished:
                     return Left()
-                if hand := epoch.dealer.hands[rank]:
+                if hand := current.hands[rank]:
                     self._changed.notify_all()
                     return hand.popleft()
-                if epoch.error is not None:
-                    raise epoch.error
-                if epoch.dealer.ended:
+                if current.error is not None:
+                    raise current.error
+                if current.ended:
+                    if dropped := count_rows(current.dealer.undealt):
+                        self._dropped[current.position.edition.epoch] = dropped
                     self.leave(rank, number)
                     return None
-                if epoch.pulling:
+                if current.pulling:
                     self._changed.wait()
                 elif not (behind := self._behind(rank, number)):
-                    self._pull(number, epoch)
+                    self._pull(number, current)
                 elif not self._changed.wait(min(REPORT_AFTER_S, self._context._patience_s)):
                     return HeldUp(behind)
 
     def leave(self, rank: int, number: int) -> None:
         with self._changed:
-            if (epoch := self._epochs.get(number)) is not None:
-                epoch.dealer.leave(rank)
-                self._close_if_deserted(number, epoch)
+            if (current := self._passes.get(number)) is not None:
+                current.hands.pop(rank, None)
+                self._close_if_deserted(number, current)
             self._changed.notify_all()
 
     def finish(self, rank: int) -> None:
         """This consumer will never read again."""
         with self._changed:
             self._consumers[rank].finished = True
-            for number in list(self._epochs):
+            for number in list(self._passes):
                 self.leave(rank, number)
+
+    def _submitter(self) -> Submitter:
+        return Submitter(self._context, self._lent, self._name)
+
+    def _check_all_resume_or_none(self, rank: int) -> None:
+        consumer = self._consumers[rank]
+        if consumer.resumed is not None:
+            return
+        for other, each in enumerate(self._consumers):
+            if each.resumed not in (None, consumer.has_loaded):
+                given, not_given = (other, rank) if each.resumed else (rank, other)
+                raise ValueError(
+                    f"Shard {given} was given a state_dict, and shard {not_given} was not. Give "
+                    "each its own, or all the same one."
+                )
+        consumer.resumed = consumer.has_loaded
+
+    def _waiting_pass(self, rank: int, wanted: Position) -> int | None:
+        """The pass that has kept this consumer's shares. It leaves those that it will not read."""
+        found = None
+        for number, each in list(self._passes.items()):
+            if rank in each.hands and found is None and each.serves(wanted):
+                found = number
+            elif each.position.edition.epoch <= wanted.edition.epoch:
+                self.leave(rank, number)
+        return found
+
+    def _open(self, asking: int, wanted: Position) -> int:
+        epoch, submitter = wanted.edition.epoch, self._submitter()
+        same_epoch = [p for p in self._passes.values() if p.position.edition.epoch == epoch]
+        hands = {
+            rank: deque[Share]()
+            for rank, each in enumerate(self._consumers)
+            if not each.finished
+            and each.upcoming.edition.epoch <= epoch
+            and not any(rank in other.hands for other in same_epoch)
+        }
+        position, stream = self._epochs.run(wanted, submitter)
+        dealer = Dealer(stream, len(self._consumers), self._equal, position.place)
+        # Holding a consumer up would free none of the rows that are stored anyway.
+        budget = math.inf if isinstance(self._epochs.plan, Stored) else submitter.memory_budget
+        number = next(self._numbers)
+        self._passes[number] = _Pass(position, stream, dealer, hands | {asking: deque()}, budget)
+        return number
 
     def _behind(self, asking: int, number: int) -> list[int]:
         """The other consumers for which so much is waiting that no more should be read."""
-        # Later epochs are left out: their rows cannot be taken until this one has been read.
-        dealers = [epoch.dealer for each, epoch in self._epochs.items() if each <= number]
+        current = self._passes[number]
+        # Later passes are left out: their rows cannot be taken until this one has been read.
+        passes = [each for n, each in self._passes.items() if n <= number]
         # Consumers that train in lock-step can be two rounds apart, whatever the budget.
-        share = max(
-            self._budget / len(self._consumers), 2 * self._epochs[number].dealer.round_bytes
-        )
+        most = max(current.budget / len(self._consumers), 2 * current.round_bytes)
         return [
             rank
-            for rank in range(len(self._consumers))
-            if rank != asking and sum(dealer.waiting_bytes(rank) for dealer in dealers) > share
+            for rank in current.hands
+            if rank != asking
+            and sum(share.nbytes for each in passes for share in each.hands.get(rank, ())) > most
         ]
 
-    def _pull(self, number: int, epoch: _Epoch) -> None:
-        epoch.pulling = True
+    def _pull(self, number: int, current: _Pass) -> None:
+        current.pulling = True
         try:
             with self._unlocked():
-                piece = next(epoch.stream, None)
-            if piece is None:
-                epoch.dealer.end()
-            else:
-                epoch.dealer.add(piece)
+                shares = current.dealer.deal()
+            current.ended = shares is None
+            for rank, share in enumerate(shares or ()):
+                current.round_bytes = max(current.round_bytes, share.nbytes)
+                if rank in current.hands:
+                    current.hands[rank].append(share)
         except Exception as error:
-            epoch.error = error
+            current.error = error
         finally:
-            epoch.pulling = False
-            self._close_if_deserted(number, epoch)
+            current.pulling = False
+            self._close_if_deserted(number, current)
             self._changed.notify_all()
 
     @contextlib.contextmanager
@@ -144,7 +262,7 @@ class SplitCoordinator:
         finally:
             self._changed.acquire()
 
-    def _close_if_deserted(self, number: int, epoch: _Epoch) -> None:
-        if not epoch.dealer.hands and not epoch.pulling:
-            del self._epochs[number]
-            epoch.stream.close()
+    def _close_if_deserted(self, number: int, current: _Pass) -> None:
+        if not current.hands and not current.pulling:
+            del self._passes[number]
+            current.stream.close()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,7 @@ from sunglint.data._blocks.block import Block, compact, concat
 from sunglint.data._blocks.schema import Schema
 from sunglint.data._execution.placement import check_operators
 from sunglint.data._execution.submitter import Submitter
+from sunglint.data._ingest.whole import Whole
 from sunglint.data._methods.base import DatasetBase
 from sunglint.data._methods.presumed_schema import presumed_schema
 from sunglint.data._plan.compute import Request
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 class ConsumingMethods(DatasetBase):
     def iterator(self) -> DataIterator:
         """An iterator over the whole dataset, which can be sent to a task or an actor."""
-        return DataIterator(self._execute, functools.partial(self._schema, 0), self._context)
+        return DataIterator(Whole(self), self._context)
 
     def iter_batches(
         self,

@@ -149,7 +149,7 @@ class SplittingMethods(DatasetBase):
         """
         count = whole_number(n, "n")
         _check_hints(locality_hints, count)
-        return make_shards(self, count, equal=equal).iterators
+        return make_shards(self, count, equal=equal)
 
     def _parts(self, pieces: list[Piece], sizes: Sequence[int]) -> list[MaterializedDataset]:
         # An empty part keeps the schema, which an empty block of the whole may only have guessed.

@@ -87,7 +87,7 @@ class FileSource:
             return [Partition(reading.nothing, 0)]
         sizes = [fragment.nbytes + FILE_OVERHEAD for fragment in fragments]
         if count is None:
-            cpus = submitter.capacity.parallelism
+            cpus = submitter.grain.parallelism
             count = max(block_count(sum(sizes), submitter), cpus * self.file_format.tasks_per_cpu)
             count = cpus * math.ceil(count / cpus)  # No CPU is idle in the last round.
         return [

@@ -32,7 +32,7 @@ def spans(rows: int, count: int) -> list[tuple[int, int]]:
 def block_count(nbytes: int, submitter: Submitter) -> int:
     """Enough blocks to keep every CPU busy, and none of them large."""
     most_bytes = min(TASK_BYTES, submitter.block_bytes)
-    return max(2 * submitter.capacity.parallelism, math.ceil(nbytes / most_bytes))
+    return max(2 * submitter.grain.parallelism, math.ceil(nbytes / most_bytes))
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ class SqlSource:
     def partitions(
         self, submitter: Submitter, request: Request, count: int | None
     ) -> list[Partition]:
-        count = count or submitter.capacity.parallelism
+        count = count or submitter.grain.parallelism
         if self.shard_keys and count > 1:
             light = without_resources(request)
             (rows,) = submitter.run_each(_count_rows, "CountRows", light, [(self, count)])

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import logging
+import uuid
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from sunglint.train._data_config import DataConfig
+from sunglint.train._datasets import WorkerDatasets
 from sunglint.train._errors import WorkerGroupError, is_death
 from sunglint.train._group.worker_group import WorkerGroup
 from sunglint.train._hooks.manager import BuiltInCallback, CallbackManager
@@ -14,6 +19,9 @@ from sunglint.train.callback import TrainControllerState, WorkerGroupCallback, W
 
 if TYPE_CHECKING:
     from sunglint.data import Dataset
+    from sunglint.data._ingest.shards import Shard
+
+logger = logging.getLogger("sunglint.train")
 
 
 class BackendCallback(BuiltInCallback, WorkerGroupCallback):
@@ -43,35 +51,49 @@ class BackendCallback(BuiltInCallback, WorkerGroupCallback):
 
 
 class DatasetsCallback(BuiltInCallback, WorkerGroupCallback):
-    """Splits each dataset equally among the ranks, afresh for each attempt."""
+    """Gives the ranks their datasets, afresh for each attempt."""
 
-    def __init__(self, datasets: Mapping[str, Dataset], config: Any = None, record: Any = None) -> None:
+    def __init__(
+        self, datasets: Mapping[str, Dataset], config: DataConfig, record: Callable[..., None]
+    ) -> None:
+        """`record` adds to the run's journal."""
         self._datasets = datasets
-        self._shards: dict[str, Any] = {}
+        self._config = config
+        self._record = record
+        self._shards: list[tuple[str, int, Shard]] = []
+        """Each with its dataset's name and its worker's rank."""
 
     def after_worker_group_start(self, worker_group: WorkerGroup) -> None:
         if not self._datasets:
             return
-        from sunglint.data._ingest.shards import make_shards
+        from sunglint.data._ingest.shards import Shard
+        from sunglint.data._sharing.claims import Loan
 
-        size = len(worker_group)
-        cpus = worker_group.shape.resources.get("CPU", 0) * size
-        for name, dataset in self._datasets.items():
-            self._shards[name] = make_shards(dataset, size, equal=True, borrowed_cpus=cpus)
+        size, node_ids = len(worker_group), [at.node_id for at in worker_group.locations]
+        datasets = {name: self._config._applied(name, ds) for name, ds in self._datasets.items()}
+        wholes = {n: self._config._applied(n, ds).iterator() for n, ds in self._datasets.items()}
+        given = self._config.configure(datasets, size, [*worker_group.workers], [*node_ids])
+        _check_iterators(given, size)
+        for rank, iterators in enumerate(given):
+            supplies = ((name, iterator._supply) for name, iterator in iterators.items())
+            self._shards += [(name, rank, s) for name, s in supplies if isinstance(s, Shard)]
+
+        cpus = worker_group.shape.resources.get("CPU", 0)
+        loan = Loan(uuid.uuid4().hex, {node: n * cpus for node, n in Counter(node_ids).items()})
+        for iterators in (wholes, *given):
+            for iterator in iterators.values():
+                iterator._supply.lend(loan if cpus else 0)
         worker_group.gather(
             [
-                worker_group.execute_single_async(
-                    rank,
-                    _receive_shards,
-                    {name: shards.iterators[rank] for name, shards in self._shards.items()},
-                )
-                for rank in range(size)
+                worker_group.execute_single_async(rank, _receive, WorkerDatasets(dict(own), wholes))
+                for rank, own in enumerate(given)
             ]
         )
 
     def after_worker_finish(self, rank: int) -> None:
-        for shards in self._shards.values():
-            shards.finish(rank)
+        for _, owner, shard in self._shards:
+            if owner == rank:
+                shard.finish()
 
     def after_worker_group_shutdown(self, worker_group_context: WorkerGroupContext) -> None:
         self._release()
@@ -81,12 +103,35 @@ class DatasetsCallback(BuiltInCallback, WorkerGroupCallback):
             self._release()
 
     def _release(self) -> None:
-        while self._shards:
-            self._shards.popitem()[1].release()
+        splits, self._shards = {shard.split: name for name, _, shard in self._shards}, []
+        try:
+            for split, name in splits.items():
+                if dropped := split.dropped_rows():
+                    self._record("ingest", dataset=name, dropped_rows=dropped)
+                    logger.info(
+                        "%d row(s) of the dataset %r were left out, so that all ranks got as many. "
+                        "DataConfig(keep_all_rows=[%r]) gives every row once.",
+                        *(dropped, name, name),
+                    )
+        finally:
+            for split in splits:
+                split.release()
 
 
-def _receive_shards(shards: dict[str, Any]) -> None:
-    from sunglint.train._datasets import WorkerDatasets
+def _check_iterators(given: Any, size: int) -> None:
+    from sunglint.data import DataIterator
 
-    rank = current_run("get_dataset_shard")
-    rank.shards, rank.datasets = shards, WorkerDatasets(shards)
+    if not (
+        isinstance(given, Sequence)
+        and len(given) == size
+        and all(isinstance(own, Mapping) for own in given)
+        and all(isinstance(each, DataIterator) for own in given for each in own.values())
+    ):
+        raise TypeError(
+            f"DataConfig.configure must return a list of {size} dicts, one for each worker, of "
+            f"DataIterators by name. It returned {given!r}."
+        )
+
+
+def _receive(datasets: WorkerDatasets) -> None:
+    current_run("get_dataset_shard").datasets = datasets
