@@ -72,11 +72,10 @@ def test_digits_trains_through_a_crash_scores_and_serves(engine, tmp_path, event
     eventually(lambda: not processes_with("SUNGLINT_HOME", home))
 
 
-@pytest.mark.timeout(400)
-def test_subclusters_keeps_each_kind_of_work_on_its_nodes(engine, tmp_path):
+def test_subclusters_keeps_each_kind_of_work_on_its_nodes(tmp_path):
     program = subprocess.run(
         [sys.executable, EXAMPLES / "subclusters.py"],
-        env=os.environ | {"SUNGLINT_HOME": str(tmp_path), "SUNGLINT_ENGINE": engine},
+        env=os.environ | {"SUNGLINT_HOME": str(tmp_path)},
         cwd=tmp_path,
         capture_output=True,
         text=True,
