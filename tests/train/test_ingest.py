@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import sunglint
 from sunglint import data, train
 from sunglint.data import ExecutionOptions, RandomSeedConfig
 from sunglint.train import Checkpoint, DataConfig
@@ -39,7 +40,7 @@ def test_datasets_are_split_equally_or_completely_or_not_at_all(shared_session, 
         datasets=dict.fromkeys(("train", "val", "all"), dataset),
         dataset_config=DataConfig(["train", "val"], keep_all_rows=["val"]),
     )
-    whole = dict.fromkeys(("all", "whole"), list(range(7)))
+    whole = {"all": list(range(7)), "whole": list(range(7))}
     assert by_rank(tmp_path) == [
         {"train": [0, 1, 2], "again": [0, 1, 2], "val": [0, 1, 2, 6], **whole},
         {"train": [3, 4, 5], "again": [3, 4, 5], "val": [3, 4, 5], **whole},
@@ -55,9 +56,10 @@ def test_a_subclass_makes_its_own_splits_and_a_rank_may_leave_its_share_unread(s
             return [{"train": it} for it in datasets["train"].streaming_split(world_size)[::-1]]
 
     def loop():
-        if train.get_context().get_world_rank() == 0:
-            rows = ids(train.get_dataset_shard())
-            return rows[0], len(rows)
+        if train.get_context().get_world_rank() == 1:
+            return None
+        rows = ids(train.get_dataset_shard())
+        return rows[0], len(rows)
 
     dataset = data.range(20_000, override_num_blocks=20)
     dataset.context.execution_options.resource_limits.object_store_memory = 32_000
@@ -155,3 +157,22 @@ def test_a_run_killed_three_times_in_mid_epoch_ends_on_the_same_weights(shared_s
     assert steady[0] == 26
     assert run("killed", [5, 10, 20]).return_value == steady
     assert len(list(tmp_path.glob("killed-*"))) == 3
+
+
+@pytest.mark.parametrize("zone", ["a", "b"], ids=["on the workers' CPUs", "on other nodes"])
+def test_ingest_stays_in_its_subcluster_while_workers_fill_theirs(cluster, fit, zone):
+    def here():
+        return sunglint.get_runtime_context().get_node_id()
+
+    def loop():
+        shards = [train.get_dataset_shard(split=split) for split in (True, False)]
+        return here(), {row["node"] for shard in shards for row in shard.iter_rows()}
+
+    options = ExecutionOptions(label_selector={"zone": zone})
+    result = fit(
+        loop,
+        scaling={"label_selector": {"zone": "a"}},
+        datasets={"train": data.range(8).map(lambda row: {"node": here()})},
+        dataset_config=DataConfig(execution_options=options),
+    )
+    assert result.return_value == (cluster.zones["a"], {cluster.zones[zone]})
