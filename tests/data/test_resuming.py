@@ -68,6 +68,7 @@ PLANS = {
 }
 
 
+@pytest.mark.parametrize("engine", ["embedded"], indirect=True)  # Plans are cut alike on Ray.
 @pytest.mark.parametrize("plan", PLANS)
 def test_an_iterator_resumed_twice_gives_the_same_batches_in_this_epoch_and_the_next(
     plan, tmp_path
