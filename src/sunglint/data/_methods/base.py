@@ -26,6 +26,7 @@ from sunglint.data._plan.nodes import (
     Union,
     Within,
 )
+from sunglint.data._sharing.claims import Lent
 from sunglint.data.context import DataContext
 
 if TYPE_CHECKING:
@@ -89,14 +90,14 @@ class DatasetBase:
         if not isinstance(self._plan, Stored):
             check_plan(self._plan, self._context)
 
-    def _submitter(self, lent_cpus: float = 0) -> Submitter:
+    def _submitter(self, lent_cpus: Lent = 0) -> Submitter:
         """For one execution, whose figures this dataset will keep."""
         return Submitter(self._context, lent_cpus, self._name, self._last_run)
 
-    def _execute(self, lent_cpus: float = 0) -> Pieces:
-        return execute(self._plan, self._submitter(lent_cpus))
+    def _execute(self) -> Pieces:
+        return execute(self._plan, self._submitter())
 
-    def _summary(self, node: Node, lent_cpus: float = 0) -> Summary:
+    def _summary(self, node: Node, lent_cpus: Lent = 0) -> Summary:
         if isinstance(node, Read):
             return node.source.summary(Submitter(self._context, lent_cpus), node.request)
         if isinstance(node, Stored):
@@ -113,7 +114,7 @@ class DatasetBase:
             return Summary(None if None in counts else sum(counts), _widest(schemas))
         return Summary()
 
-    def _schema(self, lent_cpus: float) -> Schema | None:
+    def _schema(self, lent_cpus: Lent) -> Schema | None:
         if self._known_schema is None:
             self._check_placement()
             self._known_schema = self._summary(self._plan, lent_cpus).schema

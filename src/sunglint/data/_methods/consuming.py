@@ -18,6 +18,7 @@ from sunglint.data._ingest.whole import Whole
 from sunglint.data._methods.base import DatasetBase
 from sunglint.data._methods.presumed_schema import presumed_schema
 from sunglint.data._plan.compute import Request
+from sunglint.data._sharing.claims import Lent
 from sunglint.data.block import BlockAccessor
 from sunglint.data.iterator import DataIterator, fetch
 
@@ -145,13 +146,13 @@ class ConsumingMethods(DatasetBase):
         first._last_run = self._last_run
         return first
 
-    def _schema(self, lent_cpus: float) -> Schema | None:
+    def _schema(self, lent_cpus: Lent) -> Schema | None:
         if (schema := super()._schema(lent_cpus)) is not None:
             return schema
         self._known_schema = self._presumed(lent_cpus)
         return Schema(self._known_schema) if self._known_schema else None
 
-    def _presumed(self, lent_cpus: float) -> pa.Schema | None:
+    def _presumed(self, lent_cpus: Lent) -> pa.Schema | None:
         return presumed_schema(self._emptied_plan or self._plan, self._context, lent_cpus)
 
 

@@ -21,13 +21,14 @@ from sunglint.data._plan.nodes import (
     walk,
     with_inputs,
 )
+from sunglint.data._sharing.claims import Lent
 from sunglint.data._transforms.bad_rows import UserStep
 from sunglint.data._transforms.columns import Filter, Prefilter
 from sunglint.data._transforms.map_batches import AddColumn
 from sunglint.data.context import DataContext
 
 
-def presumed_schema(plan: Node, context: DataContext, lent_cpus: float) -> pa.Schema | None:
+def presumed_schema(plan: Node, context: DataContext, lent_cpus: Lent) -> pa.Schema | None:
     """For a plan that gave no block. Its inputs are run again, to find the last that gives one."""
     if not any(map(_calls_user, walk(plan))):
         return None
@@ -65,6 +66,6 @@ def _keeps_columns(node: Node) -> bool:
     return isinstance(node, Exchange) and node.work.keeps_rows
 
 
-def _found(plan: Node, context: DataContext, lent_cpus: float) -> pa.Schema | None:
+def _found(plan: Node, context: DataContext, lent_cpus: Lent) -> pa.Schema | None:
     schema = DatasetBase(plan, context)._schema(lent_cpus)
     return None if schema is None else schema.base_schema
