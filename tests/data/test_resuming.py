@@ -84,6 +84,46 @@ def test_an_iterator_resumed_twice_gives_the_same_batches_in_this_epoch_and_the_
     assert [seen + batches(iterator, **options), batches(iterator, **options)] == expected
 
 
+def test_an_empty_block_before_the_place_does_not_take_a_second_resume_back():
+    def make():
+        rows = data.from_arrow([pa.table({"id": range(40)}).slice(*at) for at in cuts])
+        return rows.map_batches(by_batch, batch_size=20)
+
+    cuts = [(0, 0), (0, 20), (20, 20)]
+    iterator, seen = make().iterator(), []
+    for most in (3, 1, None):
+        seen += batches(iterator, most)
+        iterator = resumed(make(), saved(iterator))
+    assert seen == batches(make())
+
+
+def test_a_place_inside_a_task_is_refused_once_that_task_runs_other_steps():
+    def make(**options):
+        dataset = data.range(120, override_num_blocks=2)
+        dataset.context.target_max_block_size = 64
+        return dataset.filter(lambda row: row["id"] % 2, **options)
+
+    batches(iterator := make().iterator(), 3)
+    with pytest.raises(ValueError, match="no longer divided into the same"):
+        batches(resumed(make(num_cpus=0.5), saved(iterator)))
+
+
+def test_stored_rows_may_be_in_other_blocks_unless_a_later_step_would_notice():
+    def make(blocks, then):
+        return then(data.from_items([{"id": n} for n in range(60)], override_num_blocks=blocks))
+
+    def stopped(then):
+        seen = batches(iterator := make(3, then).iterator(), 4)
+        return seen + batches(resumed(make(4, then), saved(iterator)))
+
+    def by_row(dataset):
+        return dataset.filter(lambda row: row["id"] % 9)
+
+    assert stopped(by_row) == batches(make(3, by_row))
+    with pytest.raises(ValueError, match="does not fit this dataset"):
+        stopped(lambda ds: ds.map_batches(lambda batch: {"id": batch["id"][::-1]}))
+
+
 @pytest.mark.parametrize("count", [None, 2], ids=["whole", "split"])
 def test_blocks_that_were_consumed_are_not_mapped_again(tmp_path, count):
     def counted(folder):

@@ -186,7 +186,7 @@ class DataIterator:
         """
         position, fingerprint = from_state(state_dict)
         if fingerprint != self._identified().fingerprint:
-            raise misfit("its operators, their seeds, or its files or rows have changed")
+            raise misfit("its operators, their seeds, or its files, rows or blocks have changed")
         self._supply.load(position)
         self._reading = None
 

@@ -18,6 +18,7 @@ from sunglint.data._execution.submitter import Submitter
 from sunglint.data._expressions.expr import Expr
 from sunglint.data._plan.nodes import (
     Exchange,
+    Limit,
     Map,
     Mix,
     Node,
@@ -31,6 +32,8 @@ from sunglint.data._plan.nodes import (
 from sunglint.data._plan.optimizer import settle
 from sunglint.data._seeds import Seed
 from sunglint.data._sources.file_source import FileSource
+from sunglint.data._transforms.map_batches import MapBatches
+from sunglint.data._transforms.sampling import ShuffleBatches
 from sunglint.data._transforms.user_function import UserFunction
 from sunglint.data.iterator import fetch
 
@@ -42,16 +45,25 @@ _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 def fingerprint(plan: Node, submitter: Submitter) -> str:
     digest = hashlib.blake2b(digest_size=8)
-    pending = [(settle(plan, submitter.context), submitter)]
+    pending = [(settle(plan, submitter.context), submitter, False)]
     while pending:
-        node, own = pending.pop()
+        node, own, cuts_matter = pending.pop()
         if isinstance(node, Within):  # Where it runs makes no difference.
-            pending.append((node.input, own.under(node.context)))
+            pending.append((node.input, own.under(node.context), cuts_matter))
         else:
-            pending += [(each, own) for each in inputs_of(node)]
-            for fact in (name_of(node), len(inputs_of(node)), *_facts(node, own)):
+            pending += [(each, own, cuts_matter or _sees_cuts(node)) for each in inputs_of(node)]
+            # The grain pins the blocks of every source but this one.
+            cuts = cuts_matter and isinstance(node, Stored) and [p.rows for p in node.pieces]
+            for fact in (name_of(node), len(inputs_of(node)), cuts, *_facts(node, own)):
                 digest.update(_ADDRESS.sub("", ascii(fact)).encode())
     return digest.hexdigest()
+
+
+def _sees_cuts(node: Node) -> bool:
+    """Whether its rows, or their order, may depend on where its input's blocks end."""
+    if isinstance(node, Map):
+        return any(isinstance(step, MapBatches | ShuffleBatches) for step in node.steps)
+    return not isinstance(node, Limit)
 
 
 def _facts(node: Node, submitter: Submitter) -> Iterator[object]:

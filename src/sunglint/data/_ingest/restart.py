@@ -32,6 +32,8 @@ class Restart:
         self._context = context
         self._row = mark.row
         self._layout = 0
+        self._inner_layout = 0
+        """For marks with an offset, which also depends on the steps that share a source's tasks."""
 
     def trimmed(self, plan: Node) -> tuple[Node, dict[Node, Tap]]:
         """Given a plan whose partitions are known, what to run and what to tap in it."""
@@ -47,6 +49,9 @@ class Restart:
                 continue
             shape = [(p.rows, p.files) for p in node.partitions] if isinstance(node, Scan) else [0]
             self._layout = zlib.crc32(ascii(shape).encode(), self._layout)
+            steps = node.steps if isinstance(node, Scan | Map) else ()
+            inner = self._layout, type(node).__name__, sum(not step.keeps_rows for step in steps)
+            self._inner_layout = zlib.crc32(ascii(inner).encode(), self._inner_layout)
             done = min(max(0, mark.unit - unit), len(shape))
             skip = mark.offset if unit + done == mark.unit and done < len(shape) else 0
             numbering = _Numbering(unit + done, skip, by_task=isinstance(node, Scan))
@@ -58,7 +63,7 @@ class Restart:
                 built.append(_without(node, done) if isinstance(node, Scan) else replace(node))
                 taps[built[-1]] = numbering
             unit += len(shape)
-        if mark != Mark() and mark.layout != self._layout:
+        if mark != Mark() and mark.layout != self._layout_for(mark):
             raise misfit("it is no longer divided into the same blocks")
         return built[0], taps
 
@@ -67,7 +72,10 @@ class Restart:
         row, self._row = self._row, self._row + piece.rows
         if (mark := piece.mark) is None:
             return piece
-        return piece._replace(mark=Mark(mark.unit, mark.offset, row, self._layout))
+        return piece._replace(mark=Mark(mark.unit, mark.offset, row, self._layout_for(mark)))
+
+    def _layout_for(self, mark: Mark) -> int:
+        return self._inner_layout if mark.offset else self._layout
 
     def _reached_by_marks(self, plan: Node) -> list[tuple[Node, bool]]:
         """The nodes, each after its inputs, and whether it is taken as a source."""
@@ -112,10 +120,11 @@ class _Numbering:
             if self._skip:
                 raise misfit("the block in which the state was taken now has fewer rows")
             self._unit, self._offset = self._first_unit + piece.mark.unit, 0
+        is_before = self._skip >= max(piece.rows, 1)  # An empty one would pass its mark on.
         dropped = min(self._skip, piece.rows)
         mark = Mark(self._unit, self._offset + dropped)
         self._skip -= dropped
         self._offset += piece.rows
-        if dropped and dropped == piece.rows:
+        if is_before:
             return None
         return (piece.cut(dropped, piece.rows) if dropped else piece)._replace(mark=mark)
