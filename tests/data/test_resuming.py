@@ -13,6 +13,9 @@ from sunglint.data import FileShuffleConfig, RandomSeedConfig
 
 pytestmark = pytest.mark.usefixtures("shared_session")
 
+embedded_only = pytest.mark.parametrize("engine", ["embedded"], indirect=True)
+"""Plans are cut, and states are checked, alike on both engines."""
+
 SHUFFLED = {"local_shuffle_buffer_size": 12, "local_shuffle_seed": 3}
 
 
@@ -68,7 +71,7 @@ PLANS = {
 }
 
 
-@pytest.mark.parametrize("engine", ["embedded"], indirect=True)  # Plans are cut alike on Ray.
+@embedded_only
 @pytest.mark.parametrize("plan", PLANS)
 def test_an_iterator_resumed_twice_gives_the_same_batches_in_this_epoch_and_the_next(
     plan, tmp_path
@@ -84,6 +87,7 @@ def test_an_iterator_resumed_twice_gives_the_same_batches_in_this_epoch_and_the_
     assert [seen + batches(iterator, **options), batches(iterator, **options)] == expected
 
 
+@embedded_only
 def test_an_empty_block_before_the_place_does_not_take_a_second_resume_back():
     def make():
         rows = data.from_arrow([pa.table({"id": range(40)}).slice(*at) for at in cuts])
@@ -97,6 +101,7 @@ def test_an_empty_block_before_the_place_does_not_take_a_second_resume_back():
     assert seen == batches(make())
 
 
+@embedded_only
 def test_a_place_inside_a_task_is_refused_once_that_task_runs_other_steps():
     def make(**options):
         dataset = data.range(120, override_num_blocks=2)
@@ -108,6 +113,7 @@ def test_a_place_inside_a_task_is_refused_once_that_task_runs_other_steps():
         batches(resumed(make(num_cpus=0.5), saved(iterator)))
 
 
+@embedded_only
 def test_stored_rows_may_be_in_other_blocks_unless_a_later_step_would_notice():
     def make(blocks, then):
         return then(data.from_items([{"id": n} for n in range(60)], override_num_blocks=blocks))
@@ -144,6 +150,7 @@ def test_blocks_that_were_consumed_are_not_mapped_again(tmp_path, count):
     assert calls == [8, 9, 10, 11]
 
 
+@embedded_only
 def test_a_state_at_the_end_of_an_epoch_goes_on_from_inside_or_after_the_loop():
     def make():
         return base().random_shuffle(seed=RandomSeedConfig(1))
@@ -160,6 +167,7 @@ def test_a_state_at_the_end_of_an_epoch_goes_on_from_inside_or_after_the_loop():
     assert len(json.dumps(inside[60])) < 300
 
 
+@embedded_only
 def test_the_order_survives_a_change_in_the_cpus_that_the_dataset_may_use():
     def make(cpus):
         dataset = data.range(120).map_batches(by_batch).randomize_block_order(seed=1)
@@ -171,6 +179,7 @@ def test_the_order_survives_a_change_in_the_cpus_that_the_dataset_may_use():
     assert batches(iterator, 3) + batches(resumed(make(1), saved(iterator))) == expected
 
 
+@embedded_only
 def test_shards_that_were_at_different_rows_each_go_on_from_their_own_state():
     expected = [batches(shard, **SHUFFLED) for shard in base().streaming_split(2)]
     before, after, seen = base().streaming_split(2), base().streaming_split(2), []
@@ -180,6 +189,19 @@ def test_shards_that_were_at_different_rows_each_go_on_from_their_own_state():
     assert [a + batches(new, **SHUFFLED) for a, new in zip(seen, after, strict=True)] == expected
 
 
+@embedded_only
+def test_shards_agree_on_an_epochs_order_though_its_cpus_change_between_their_states():
+    def make():
+        return data.range(120).randomize_block_order(seed=1)
+
+    before, after = make().streaming_split(2), make().streaming_split(2)
+    for old, new, cpus in zip(before, after, (1, 3), strict=True):
+        old._supply.lend(cpus)
+        new.load_state_dict(saved(old))
+    assert sorted(row for new in after for batch in batches(new) for row in batch) == [*range(120)]
+
+
+@embedded_only
 def test_other_numbers_of_shards_see_each_remaining_row_once():
     def make():
         return base().random_shuffle(seed=1)
@@ -193,6 +215,7 @@ def test_other_numbers_of_shards_see_each_remaining_row_once():
     assert sorted(seen) == list(range(120))
 
 
+@embedded_only
 def test_shards_get_as_many_batches_as_each_other_whatever_the_blocks():
     dataset = base().filter(lambda row: row["id"] % 37 < 9)
     shards = dataset.streaming_split(3, equal=True)
@@ -203,6 +226,7 @@ def test_shards_get_as_many_batches_as_each_other_whatever_the_blocks():
     assert [batches(shard) for shard in data.range(2).streaming_split(3, equal=True)] == [[]] * 3
 
 
+@embedded_only
 def test_a_state_that_would_give_other_rows_is_refused(tmp_path):
     def state_of(dataset, **options):
         batches(iterator := dataset.iterator(), 2, **options)

@@ -88,6 +88,7 @@ class SplitCoordinator:
         self._numbers = itertools.count()
         self._seeds: dict[int, dict[int, int | None]] = defaultdict(dict)
         self._dropped: dict[int, int] = {}
+        self._editions: dict[Edition, Edition] = {}
         self._changed = threading.Condition()
         self._identity: Identity | None = None
         self._identifying = threading.Lock()
@@ -101,7 +102,8 @@ class SplitCoordinator:
             return self._identity
 
     def upcoming(self, rank: int) -> Position:
-        return self._epochs.pinned(self._consumers[rank].upcoming, self._submitter())
+        with self._changed:
+            return self._pinned(self._consumers[rank].upcoming)
 
     def seeds(self, epoch: int) -> dict[int, int | None]:
         with self._changed:
@@ -182,6 +184,13 @@ class SplitCoordinator:
     def _submitter(self) -> Submitter:
         return Submitter(self._context, self._lent, self._name)
 
+    def _pinned(self, position: Position) -> Position:
+        """All consumers get one grain for an epoch, though nodes come and go as they reach it."""
+        if position.edition not in self._editions:
+            pinned = self._epochs.pinned(position, self._submitter())
+            self._editions[position.edition] = pinned.edition
+        return position._replace(edition=self._editions[position.edition])
+
     def _check_all_resume_or_none(self, rank: int) -> None:
         consumer = self._consumers[rank]
         if consumer.resumed is not None:
@@ -215,7 +224,7 @@ class SplitCoordinator:
             and each.upcoming.edition.epoch <= epoch
             and not any(rank in other.hands for other in same_epoch)
         }
-        position, stream = self._epochs.run(wanted, submitter)
+        position, stream = self._epochs.run(self._pinned(wanted), submitter)
         dealer = Dealer(stream, len(self._consumers), self._equal, position.place)
         # Holding a consumer up would free none of the rows that are stored anyway.
         budget = math.inf if isinstance(self._epochs.plan, Stored) else submitter.memory_budget
