@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 import urllib.request
 from collections import Counter
@@ -137,6 +138,25 @@ def test_each_attempt_ends_with_its_own_reason(shared_session, tmp_path, eventua
     ]
     assert outcomes("huge") == [("FAILED", "TASK_UNSCHEDULABLE_ERROR")]
     eventually(lambda: outcomes("cancelled") == [("FAILED", "TASK_CANCELLED")])
+
+
+def test_a_cancellation_takes_its_turn_with_replies_on_rays_own_thread(shared_session, monkeypatch):
+    import ray as real_ray
+
+    threads, cancel = [], real_ray.cancel
+
+    def note_thread(*_):
+        threads.append(threading.get_ident())
+
+    monkeypatch.setattr(real_ray, "cancel", lambda *a, **k: note_thread() or cancel(*a, **k))
+    ref = ray.remote(lambda: threading.Event().wait()).remote()
+    reply = ref.raw.future()
+    reply.add_done_callback(note_thread)
+    ray.cancel(ref, force=True)
+    with pytest.raises(RayError):
+        ref.future().result()
+    cancelling, replying = threads
+    assert cancelling == replying != threading.get_ident()
 
 
 def test_calls_cancelled_at_once_do_no_harm_when_their_argument_arrives(shared_session, tmp_path):

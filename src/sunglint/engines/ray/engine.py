@@ -130,8 +130,7 @@ class RayEngine:
         self, ref: ObjectRef[Any] | ObjectRefGenerator[Any], force: bool, recursive: bool
     ) -> None:
         self._link.check()
-        self._submitter.wait_until_registered()
-        ray.cancel(refs.unwrap(ref, self._link), force=force, recursive=recursive)
+        self._link.cancel(refs.unwrap(ref, self._link), force, recursive)
 
     def create_actor(
         self, code: Code, constructor: TaskSpec, spec: ActorSpec, args: Args, kwargs: Kwargs

@@ -146,6 +146,11 @@ def finished(refs: list[Any]) -> list[Any]:
     return list(_worker.core_worker.wait(refs, len(refs), 0, False)[0])
 
 
+def when_ready(ref: Any, callback: Callable[[], None]) -> None:
+    """Call it on Ray's I/O thread. A future that is done already would call it on this one."""
+    ref._on_completed(lambda _: callback())
+
+
 def failures(ready: Sequence[Any]) -> dict[Any, BaseException]:
     """The errors behind ready refs, without fetching or unpickling any value.
 

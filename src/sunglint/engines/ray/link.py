@@ -36,6 +36,8 @@ class Link:
         self._changed = threading.Condition()
         self._futures: set[Future[Any]] = set()
         self._deliveries: queue.SimpleQueue[Callable[[], None] | None] | None = None
+        self._ready: Any = None
+        self._io_thread: int | None = None
 
     def check(self) -> None:
         if self.closed:
@@ -81,6 +83,31 @@ class Link:
                 if len(ready) == count or not left():
                     return ready
                 self.check()
+
+    def cancel(self, ref: Any, force: bool, recursive: bool) -> None:
+        """Cancel on Ray's I/O thread, in turn with the call's submission and its reply.
+
+        On any other, a cancellation that overtakes the one or interrupts the other fails a call
+        that Ray goes on to use, and Ray then aborts the process.
+        """
+        outcome: Future[None] = Future()
+
+        def cancel() -> None:
+            self._io_thread = threading.get_ident()
+            try:
+                self.check()
+                outcome.set_result(ray.cancel(ref, force=force, recursive=recursive))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        with self._inside():
+            if threading.get_ident() == self._io_thread:  # A finalizer may run on any thread.
+                cancel()
+            else:
+                if self._ready is None:
+                    self._ready = ray.put(None)
+                internals.when_ready(self._ready, cancel)
+            outcome.result()
 
     def future(self, ref: Any, origin: errors.Origin) -> Future[Any]:
         future: Future[Any] = Future()

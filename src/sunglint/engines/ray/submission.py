@@ -71,8 +71,6 @@ class Submitter:
         self._environments = environments
         self._fixed_nodes = fixed_nodes
         self._rays_events = rays_events
-        self._has_passed_refs = False
-        self._barrier: Any = None
         self._groups_removed = 0
         self._restartable: dict[str, list[weakref.ref[Any]]] = {}
 
@@ -157,16 +155,6 @@ class Submitter:
         held = (each() for each in self._restartable.pop(group_id, ()))
         return [actor for actor in held if actor is not None]
 
-    def wait_until_registered(self) -> None:
-        """Wait until Ray's I/O thread has taken in every call made so far.
-
-        If a call is cancelled before that, Ray aborts the process when its argument is ready.
-        """
-        if self._has_passed_refs:
-            if self._barrier is None:
-                self._barrier = ray.put(None)
-            self._barrier.future().result()
-
     def check_actor(self, actor: object) -> None:
         if getattr(actor, "link", None) is not self._link:
             raise ActorHandleNotFoundError(
@@ -232,7 +220,6 @@ class Submitter:
         if not isinstance(value, ObjectRef):
             return intact(value)
         raw = refs.unwrap(value, self._link)
-        self._has_passed_refs = True
         # The id of a value from `put` names the task that put it, which need not end first.
         if isinstance(value, RayRef) and value.origin is not refs.UNKNOWN:
             awaits.append(raw.task_id().hex())
