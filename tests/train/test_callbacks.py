@@ -162,6 +162,7 @@ from ray.train.v2.api.callback import UserCallback
 from ray.train.v2.api.config import RunConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.train.v2.api.report_config import CheckpointUploadMode
+from ray.train.v2.api.validation_config import ValidationConfig
 
 class Watcher(ControllerCallback, WorkerCallback):
     def after_controller_state_update(self, previous_state, current_state):

@@ -65,6 +65,7 @@ MOVED_PACKAGES = {
     "ray.train.v2.api.reported_checkpoint": "sunglint.train",
     "ray.train.v2.api.result": "sunglint.train",
     "ray.train.v2.api.train_fn_utils": "sunglint.train",
+    "ray.train.v2.api.validation_config": "sunglint.train",
     "ray.train.v2.api": "sunglint.train",
     "ray.train.v2.torch.torch_trainer": "sunglint.train.torch",
     "ray.train.v2.torch": "sunglint.train.torch",
