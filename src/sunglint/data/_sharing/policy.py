@@ -6,8 +6,9 @@ leaves goes to the others, and yet it can take its share back without asking fir
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from fractions import Fraction
 
 from sunglint.core.engine import NodeInfo, NodeRequest
@@ -28,10 +29,9 @@ def grants(nodes: Sequence[NodeInfo], claims: Claims) -> dict[str, Grant]:
     ceilings: dict[str, dict[tuple[Selector, ...], dict[str, float]]] = {m: {} for m in claims}
     for resource in {name for _, claim in owned for name in claim.wants}:
         users = [(member, claim) for member, claim in owned if resource in claim.wants]
-        supply, sources = _sources(resource, nodes, [claim for _, claim in users])
-        for number, (member, claim) in enumerate(users):
-            if (ceiling := _ceiling(number, resource, users, supply, sources)) is not None:
-                ceilings[member].setdefault(claim.selectors, {})[resource] = ceiling
+        for number, ceiling in _ceilings(resource, nodes, users):
+            member, claim = users[number]
+            ceilings[member].setdefault(claim.selectors, {})[resource] = ceiling
     node_ids = frozenset(node.node_id for node in nodes)
     return {member: Grant(own, node_ids) for member, own in ceilings.items()}
 
@@ -58,8 +58,13 @@ def _sources(
     only_borrow = {i for i, claim in enumerate(claims) if claim.only_borrows and loans}
     for name, loan in loans.items():
         supply[borrowers[name]] += Fraction(loan.cpus.get(ANYWHERE, 0))
+    alike: dict[tuple[Selector, ...], list[int]] = defaultdict(list)
+    for i, claim in enumerate(claims):
+        alike[claim.selectors].append(i)
     for node in nodes:
-        matching = frozenset(i for i, claim in enumerate(claims) if claim.matches(node.labels))
+        matching = frozenset().union(
+            *(own for own in alike.values() if claims[own[0]].matches(node.labels))
+        )
         left = Fraction(node.total.get(resource, 0))
         for name, loan in loans.items():
             lent = min(left, Fraction(loan.cpus.get(node.node_id, 0)))
@@ -70,24 +75,31 @@ def _sources(
     return supply, [frozenset(lot for lot in lots if i in lot) for i in range(len(claims))]
 
 
-def _ceiling(
-    number: int,
-    resource: str,
-    users: _Owned,
-    supply: _Supply,
-    sources: Sequence[frozenset[Hashable]],
-) -> float | None:
+def _ceilings(
+    resource: str, nodes: Sequence[NodeInfo], users: _Owned
+) -> Iterator[tuple[int, float]]:
+    """For each claim that another dataset competes with, its place in `users` and its ceiling."""
+    supply, sources = _sources(resource, nodes, [claim for _, claim in users])
     whole = [sum((supply[lot] for lot in own), Fraction()) for own in sources]
-    wants = [min(Fraction(c.wants[resource]), whole[i]) for i, (_, c) in enumerate(users)]
-    wants[number] = whole[number]
-    active = [i for i, want in enumerate(wants) if want]
-    if not any(users[i][0] != users[number][0] and sources[i] & sources[number] for i in active):
-        return None
+    stated = [min(Fraction(c.wants[resource]), whole[i]) for i, (_, c) in enumerate(users)]
+    overlapping = [[j for j, other in enumerate(sources) if own & other] for own in sources]
+    siblings = [[j for j in own if users[j][0] == users[i][0]] for i, own in enumerate(overlapping)]
 
-    def weight(i: int) -> Fraction:
+    def taker(i: int, wants: Sequence[Fraction]) -> Taker:
         """A dataset counts once, however many of its claims are on the same nodes."""
-        same = [j for j in active if users[j][0] == users[i][0] and sources[j] & sources[i]]
-        return wants[i] / sum(wants[j] for j in same)
+        if len(siblings[i]) == 1:
+            return Taker(wants[i], sources[i])
+        return Taker(wants[i], sources[i], wants[i] / sum(wants[j] for j in siblings[i]))
 
-    shares = divide([Taker(wants[i], sources[i], weight(i)) for i in active], supply)
-    return float(shares[active.index(number)])
+    @functools.cache
+    def shares(greedy: int | None) -> dict[int, Fraction]:
+        wants = [whole[i] if i == greedy else want for i, want in enumerate(stated)]
+        active = [i for i, want in enumerate(wants) if want]
+        return dict(zip(active, divide([taker(i, wants) for i in active], supply), strict=True))
+
+    for i, own in enumerate(overlapping):
+        if any(stated[j] and users[j][0] != users[i][0] for j in own):
+            # Wanting more changes nothing for a claim that gets less than it wants, unless that
+            # shifts weight from its siblings. So one division serves most claims.
+            is_short = len(siblings[i]) == 1 and shares(None).get(i, 0) < stated[i]
+            yield i, float(shares(None if is_short else i)[i])
