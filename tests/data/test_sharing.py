@@ -14,7 +14,7 @@ from sunglint.core.engine import NodeRequest
 from sunglint.core.labels import Selector
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._plan.compute import Request
-from sunglint.data._sharing import coordinator, membership
+from sunglint.data._sharing import coordinator, membership, policy
 from sunglint.data._sharing.claims import Loan
 
 ROWS = 2000
@@ -173,6 +173,21 @@ def test_an_operator_is_budgeted_on_its_own_nodes_and_borrows_only_there(cluster
         for selector in ({}, {"zone": "a"}, {"zone": "!a"})
     ]
     assert [(each.total["CPU"], each.lent_cpus) for each in capacities] == [(4, 1), (2, 0), (2, 1)]
+
+
+@only_embedded
+def test_subclusters_with_no_store_of_their_own_divide_the_common_one(cluster, eventually):
+    store = sunglint.cluster_resources()["object_store_memory"]
+    assert Submitter(endless("a").context).memory_budget == int(store / 2)
+
+    def store_ceilings():
+        actor = coordinator.find_or_start(core_session.engine())
+        grants = policy.grants(core_session.engine().nodes(), sunglint.get(actor.claims.remote()))
+        ceilings = [each for grant in grants.values() for each in grant.ceilings.values()]
+        return ceilings == [{"object_store_memory": store / 2}] * 2
+
+    with Reader(endless("a").map_batches(nap)), Reader(endless("b").map_batches(nap)):
+        eventually(store_ceilings)
 
 
 @only_embedded

@@ -21,6 +21,7 @@ class Allotment:
         self.memory_budget = submitter.memory_budget
         self._operators = operators
         self._submitter = submitter
+        self._store = submitter.subcluster.store_selectors
         self._places: dict[Subcluster, list[MapOperator]] = {}
         for operator in operators:
             self._places.setdefault(operator.subcluster, []).append(operator)
@@ -31,7 +32,7 @@ class Allotment:
 
     def claims(self, away_s: float) -> list[Claim]:
         """`away_s` is how long the reader has been away."""
-        claims = [Claim(self._submitter.subcluster.selectors, {STORE: 2 * self._whole_budget})]
+        claims = [Claim(self._store, {STORE: 2 * self._whole_budget})]
         for place, own in self._places.items():
             if live := [each for each in own if not each.finished]:
                 work = [(each.demand.request.amounts, each.appetite(away_s)) for each in live]
@@ -53,7 +54,7 @@ class Allotment:
             self._ceilings = ceilings
             self._allot()
         self.memory_budget = self._whole_budget
-        if store := granted.get(self._submitter.subcluster.selectors, {}).get(STORE):
+        if store := granted.get(self._store, {}).get(STORE):
             self.memory_budget = min(self.memory_budget, int(store / 2))
 
     def note_use(self) -> None:

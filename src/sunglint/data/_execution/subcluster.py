@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from sunglint.core import loan as core_loan
 from sunglint.core import session
 from sunglint.core.engine import Engine, NodeInfo
-from sunglint.core.labels import Selector
+from sunglint.core.labels import ANY_NODE, Selector
 from sunglint.core.options import Kind, Options
 from sunglint.data._execution.allocation import Capacity
 from sunglint.data._plan.compute import Request
@@ -120,9 +120,21 @@ class Subcluster:
     @property
     def memory_budget(self) -> int:
         """How many bytes of blocks may be on their way between operators."""
-        store = self.capacity.total.get(STORE) or _DEFAULT_STORE
+        store = self.capacity.total.get(STORE) or self._common_store or _DEFAULT_STORE
         left = max(0, store - self._context._excluded.get(STORE, 0))
         return int(self._context._limits.get(STORE, left / 2))
+
+    @property
+    def store_selectors(self) -> tuple[Selector, ...]:
+        """The nodes whose object store holds this work's blocks."""
+        return (ANY_NODE,) if self._common_store else self.selectors
+
+    @functools.cached_property
+    def _common_store(self) -> float:
+        """Nodes that have no store of their own use the one that another node stands for."""
+        if not self.nodes or STORE in self.capacity.total:
+            return 0
+        return sum(node.total.get(STORE, 0) for node in self._engine.nodes() if node.alive)
 
     @property
     def grain(self) -> Grain:
