@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import logging
 import pickle
 import time
 from collections import deque
@@ -19,30 +18,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import pyarrow as pa
-
 from sunglint.core.refs import Waitable
 from sunglint.data._blocks.block import Piece
 from sunglint.data._execution import budget
 from sunglint.data._execution.allocation import Allowance, Demand
 from sunglint.data._execution.budget import Room
-from sunglint.data._execution.errors import explained, gave_up, lacks_its_input, on_files
 from sunglint.data._execution.feeds import Bundles, Feed
 from sunglint.data._execution.flight import Flight
+from sunglint.data._execution.mishaps import Mishaps
 from sunglint.data._execution.operators import Handlers, Operator
 from sunglint.data._execution.pool import ActorPool, calls_per_actor
 from sunglint.data._execution.preloading import slow_modules
 from sunglint.data._execution.runners import LOST_WORKER, Assignment, Runner, Tasks
 from sunglint.data._execution.submitter import Submitter
-from sunglint.data._execution.task import Program, TaskInfo, failed_stage
-from sunglint.data._execution.tolerance import Pardons, tries_again
+from sunglint.data._execution.task import Program, TaskInfo
+from sunglint.data._execution.tolerance import Pardons
 from sunglint.data._plan.compute import ActorPoolStrategy
 from sunglint.data._plan.step import Step
 from sunglint.data._sharing.membership import AWAY_S, GONE_S
 from sunglint.data._transforms.attended import AttendedStep, Listener
 from sunglint.exceptions import RayTaskError
-
-logger = logging.getLogger("sunglint.data")
 
 _LOOKAHEAD = 4
 """How many rounds of tasks an operator may be ahead of its reader, however small their output."""
@@ -77,7 +72,7 @@ class MapOperator(Operator):
         self._steps = steps
         self._listeners: list[Listener] = []
         self._feed = feed
-        self._pardons = pardons
+        self._mishaps = Mishaps(demand, submitter.context, pardons)
         self._strategy = demand.compute if isinstance(demand.compute, ActorPoolStrategy) else None
         self._runner: Runner | None = None
         self._tasks: deque[Flight] = deque()
@@ -90,7 +85,6 @@ class MapOperator(Operator):
         self._queue_bytes = 0
         self._window = self._window_bytes = 0
         self._tasks_may_pause = False
-        self._schema: pa.Schema | None = None
         self._began_at = 0.0
         self._held_since: float | None = None
         if self._strategy and isinstance(feed, Bundles):
@@ -313,7 +307,9 @@ class MapOperator(Operator):
             runner.ended(call, lost=False)
             self._raised(task, error)
         except LOST_WORKER as error:
-            self._died(task, error, blamed=runner.ended(call, lost=True))
+            if runner.ended(call, lost=True):
+                self._mishaps.killed_its_worker(task, error)
+            self._retry(task)
         self._release()
 
     def _accept(self, task: Flight, pieces: Sequence[Piece], notes: Sequence[Any]) -> None:
@@ -323,16 +319,7 @@ class MapOperator(Operator):
         self._unordered_pieces += len(pieces)
         self._unordered_bytes += sum(piece.nbytes for piece in pieces)
         if self.submitter.context.enforce_schemas and pieces and pieces[0].rows:
-            self._check_schema(pieces[0].schema, task)
-
-    def _check_schema(self, schema: pa.Schema, task: Flight) -> None:
-        if self._schema is not None and not self._schema.equals(schema):
-            before, now = (
-                ", ".join(f"{f.name}: {f.type}" for f in s) for s in (self._schema, schema)
-            )
-            where = on_files(task.job.files)
-            logger.warning("%s gave the columns {%s}%s, after {%s}.", self.name, now, where, before)
-        self._schema = schema
+            self._mishaps.check_schema(task, pieces[0].schema)
 
     def _complete(self, task: Flight) -> None:
         task.land()
@@ -344,38 +331,12 @@ class MapOperator(Operator):
             self.figures.add(*task.usage)
 
     def _raised(self, task: Flight, error: RayTaskError) -> None:
-        if lacks_its_input(error):
-            raise explained(error, self.name) from None  # No retry helps, and no pardon applies.
-        task.errors += 1
-        context, files = self.submitter.context, task.job.files
-        what = f"{self.name} raised{on_files(files)}"
-        why = f"{type(error.cause).__name__}: {error.cause}"
-        if tries_again(
-            error.cause, task.errors, self.demand.request, context, bool(self._strategy)
-        ):
-            logger.warning("%s, and is trying again. %s", what, why)
+        writing_stage = len(self.figures.step_s) - 1 if self.figures.writes else None
+        if self._mishaps.raised(task, error, writing_stage):
             self._retry(task)
-        elif not self._failed_to_write(error) and self._pardons.grant():
-            logger.warning("%s. max_errored_blocks drops the rest of that input. %s", what, why)
+        else:
             self.figures.errored_tasks += 1
             self._complete(task)
-        elif context.raise_original_map_exception:
-            raise error.cause from explained(error, self.name, files)
-        else:
-            raise explained(error, self.name, files) from None
-
-    def _failed_to_write(self, error: RayTaskError) -> bool:
-        last_stage = len(self.figures.step_s) - 1
-        return self.figures.writes and failed_stage(error.cause) in (None, last_stage)
-
-    def _died(self, task: Flight, error: Exception, blamed: bool) -> None:
-        if blamed:
-            task.deaths += 1
-            if task.deaths > self.demand.request.retries:
-                raise gave_up(error, self.name, task.job.files, task.deaths) from None
-            where = on_files(task.job.files)
-            logger.warning("%s lost a worker%s, and is trying again.", self.name, where)
-        self._retry(task)
 
     def _retry(self, task: Flight) -> None:
         task.rewind()
