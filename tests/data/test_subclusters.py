@@ -10,6 +10,7 @@ import pytest
 import sunglint
 from sunglint import data
 from sunglint.data import preprocessors
+from sunglint.data._execution import placement
 from sunglint.data.expressions import col
 from sunglint.data.grouped_data import GroupedData
 from sunglint.util import placement_group, placement_group_table, remove_placement_group, state
@@ -104,6 +105,7 @@ def test_every_public_call_has_a_recipe():
     assert set(recipes.PREPROCESSORS) == set(preprocessors.__all__)
 
 
+@pytest.mark.timeout(400)  # Over a hundred executions, which are slow on a busy Ray.
 def test_no_public_call_runs_anything_outside_the_subcluster(cluster, tmp_path):
     kit, history = recipes.Kit(tmp_path, B), History()
     built = [recipe(kit) for recipe in recipes.READERS.values()]
@@ -311,6 +313,18 @@ def test_a_selector_that_no_node_can_ever_match_lists_the_labels(start):
         data.range(1).map(lambda row: row, label_selector=B).take()
     falls_back = {"label_selector": B, "fallback_strategy": [{"label_selector": A}]}
     assert zones(data.range(1).map_batches(zone_reporter(), **falls_back)) == ["a"]
+
+
+@pytest.mark.parametrize("engine", ["embedded"], indirect=True, scope="session")
+def test_each_wait_for_a_missing_node_begins_and_ends_with_the_labels(cluster, caplog, monkeypatch):
+    monkeypatch.setattr(placement, "_REPEAT_AFTER_S", 0.1)
+    dataset = data.range(1).map(lambda row: row, label_selector={"zone": "typo"})
+    dataset.context.execution_no_progress_timeout_s = 0.1
+    for _ in range(2):
+        caplog.clear()
+        with pytest.raises(TimeoutError, match=r"'typo'}, and there is none.* zone='a', 'b'"):
+            dataset.take_all()
+        assert "labels are: zone='a', 'b'. It waits" in caplog.text
 
 
 def test_a_selector_that_no_node_matches_yet_warns_and_waits(cluster, caplog, eventually):

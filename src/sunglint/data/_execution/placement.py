@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,9 @@ logger = logging.getLogger("sunglint.data")
 _HOLDER = "its dataset"
 _PLACING = ("label_selector", "fallback_strategy", "scheduling_strategy", "accelerator_type")
 _MOST_VALUES_NAMED = 10
+_REPEAT_AFTER_S = 5.0
+
+_last_warning = ("", 0.0)
 
 
 def bounds_of(context: DataContext) -> Selector:
@@ -81,7 +85,7 @@ def check_operators(operators: Iterable[tuple[str, Request, DataContext]]) -> No
         if all(selectors) and (problem := why_no_node(name, selectors, layout.nodes())):
             if not engine.capabilities.can_grow:
                 raise ValueError(f"{problem} Change the selector, or give a node those labels.")
-            _warn_once(engine.session.name, problem)
+            _warn(problem)
             return
 
 
@@ -110,7 +114,9 @@ def _placement(request: Request, context: DataContext) -> Placement:
     return placement
 
 
-@functools.lru_cache(maxsize=64)
-def _warn_once(session_name: str, problem: str) -> None:
+def _warn(problem: str) -> None:
     """One call may check its plan several times. A wait that lasts is logged again as it goes."""
-    logger.warning("%s It waits for such a node to join.", problem)
+    global _last_warning
+    if problem != _last_warning[0] or time.monotonic() - _last_warning[1] >= _REPEAT_AFTER_S:
+        _last_warning = problem, time.monotonic()
+        logger.warning("%s It waits for such a node to join.", problem)

@@ -19,7 +19,7 @@ from sunglint.core.strategies import NodeAffinitySchedulingStrategy
 from sunglint.data._execution.allocation import Capacity
 from sunglint.data._execution.errors import explained
 from sunglint.data._execution.figures import Snapshot
-from sunglint.data._execution.placement import bounds_of, placement_options
+from sunglint.data._execution.placement import bounds_of, placement_options, why_no_node
 from sunglint.data._execution.preloading import DATA_MODULES
 from sunglint.data._execution.subcluster import STORE, Grain, Subcluster, selectors_of
 from sunglint.data._plan.compute import Request
@@ -224,12 +224,7 @@ class Submitter:
             self.on_news()
             if (waited := time.monotonic() - began) < min(warn_at, patience):
                 continue
-            nodes = self.subcluster.survey()
-            message = (
-                f"A dataset has waited {waited:.0f} s for {describe()}. "
-                f"{sum(node.available.get('CPU', 0) for node in nodes):g} of "
-                f"{sum(node.total.get('CPU', 0) for node in nodes):g} CPUs are free."
-            )
+            message = f"A dataset has waited {waited:.0f} s for {describe()}. {self._prospects()}"
             if waited >= patience:
                 raise ExecutionTimeoutError(
                     f"{message} If it is only slow, raise "
@@ -237,6 +232,17 @@ class Submitter:
                 )
             logger.warning(message)
             warn_at = 2 * warn_at + _FIRST_WARNING_S
+
+    def _prospects(self) -> str:
+        everywhere = self.engine.nodes()
+        for selectors in (each for own in (self, *self._others) for each in own._subclusters):
+            if problem := why_no_node("It", selectors, everywhere):
+                return problem
+        nodes = self.subcluster.survey()
+        return (
+            f"{sum(node.available.get('CPU', 0) for node in nodes):g} of "
+            f"{sum(node.total.get('CPU', 0) for node in nodes):g} CPUs are free."
+        )
 
     def cancel(self, task: ObjectRef[Any] | ObjectRefGenerator[Any]) -> None:
         if self.connected:
