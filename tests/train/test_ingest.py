@@ -15,6 +15,9 @@ from sunglint.data import ExecutionOptions, RandomSeedConfig
 from sunglint.train import Checkpoint, DataConfig
 from sunglint.train.data_parallel_trainer import DataParallelTrainer
 
+embedded_only = pytest.mark.parametrize("engine", ["embedded"], indirect=True)
+"""Each attempt takes Ray many seconds, and these do nothing that differs by engine."""
+
 
 def ids(iterator):
     return [row["id"] for row in iterator.iter_rows()]
@@ -49,6 +52,7 @@ def test_datasets_are_split_equally_or_completely_or_not_at_all(shared_session, 
     assert dataset.name is None
 
 
+@embedded_only
 def test_a_subclass_makes_its_own_splits_and_a_rank_may_leave_its_share_unread(shared_session, fit):
     class Reversed(DataConfig):
         def configure(self, datasets, world_size, worker_handles, worker_node_ids, **kwargs):
@@ -68,6 +72,7 @@ def test_a_subclass_makes_its_own_splits_and_a_rank_may_leave_its_share_unread(s
     assert result.return_value == (1000, 10_000)
 
 
+@embedded_only
 def test_a_datasets_selector_is_kept_unless_its_options_set_one(shared_session):
     own, other = {"ray-subcluster": "own"}, {"ray-subcluster": "other"}
     dataset = data.range(1)
@@ -104,6 +109,7 @@ def test_a_wrong_data_config_is_refused_at_once(arguments, error, message):
         )
 
 
+@embedded_only
 def test_a_run_killed_three_times_in_mid_epoch_ends_on_the_same_weights(shared_session, tmp_path):
     torch = pytest.importorskip("torch")
     from sunglint.train.torch import TorchTrainer, prepare_model
