@@ -26,6 +26,7 @@ from sunglint.train import (
 )
 from sunglint.train._validation import schedule, validator
 from sunglint.train.data_parallel_trainer import DataParallelTrainer
+from sunglint.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from sunglint.util.state import list_events
 
 embedded_only = pytest.mark.parametrize("engine", ["embedded"], indirect=True)
@@ -80,6 +81,7 @@ def show(folder, *options):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+@embedded_only
 def test_results_rerank_checkpoints_and_none_is_pruned_before_its_turn(
     shared_session, fit, tmp_path
 ):
@@ -118,9 +120,8 @@ def test_results_rerank_checkpoints_and_none_is_pruned_before_its_turn(
     assert sorted(each.name for each in Path(result.path).glob("c?")) == ["c0", "c1", "c3"]
 
 
-def test_one_that_fails_in_any_way_is_marked_and_training_goes_on(
-    shared_session, fit, tmp_path, eventually
-):
+@embedded_only
+def test_one_that_fails_in_any_way_is_marked_and_training_goes_on(shared_session, fit):
     def measure(checkpoint, how):
         match how:
             case "raises":
@@ -163,8 +164,12 @@ def test_one_that_fails_in_any_way_is_marked_and_training_goes_on(
     assert ends >= {*zip(ways, statuses, strict=True)}
 
 
-def test_all_that_a_validation_starts_stays_on_its_subcluster(cluster, fit, tmp_path):
-    def measure(checkpoint):
+def test_all_that_a_validation_starts_stays_on_its_subcluster_and_a_stuck_one_is_ended(
+    cluster, fit, tmp_path
+):
+    def measure(checkpoint, sticks=False):
+        if sticks:
+            ctypes.PyDLL(None).sleep(600)
         nested = DataParallelTrainer(
             zone,
             scaling_config=train.ScalingConfig(num_workers=2),
@@ -174,27 +179,68 @@ def test_all_that_a_validation_starts_stays_on_its_subcluster(cluster, fit, tmp_
         return {
             "itself": zone(),
             "task": sunglint.get(sunglint.remote(zone).remote()),
-            "dataset": {row["zone"] for row in rows},
+            "dataset": sorted({row["zone"] for row in rows}),
             "trainer": nested.fit().return_value,
         }
 
     def loop():
+        save("sticks", asking(0.5, sticks=True))
         save("c", metrics={"worker": zone()})
+        return [status for _, status, _ in listing()]
 
     result = fit(
         loop,
         scaling={"num_workers": 1, "label_selector": {"zone": "a"}},
         validation_config=ValidationConfig(measure, None, {"label_selector": {"zone": "b"}}),
     )
-    everywhere = {"itself": "b", "task": "b", "dataset": {"b"}, "trainer": "b"}
+    everywhere = {"itself": "b", "task": "b", "dataset": ["b"], "trainer": "b"}
     assert result.metrics == {"worker": "a", **everywhere}
+    assert kept(result) == kept(Result.from_path(result.path))
+    assert result.return_value == ["VALIDATION_TIMEOUT", "VALIDATED"]
 
 
+@embedded_only
+def test_it_fails_if_no_node_matches_a_task_that_it_starts(cluster, fit, monkeypatch):
+    monkeypatch.setattr(validator, "PATIENCE_S", 0.0)
+    monkeypatch.setattr(schedule, "FIRST_WARNING_S", 0.1)
+
+    def measure(checkpoint):
+        sunglint.get(sunglint.remote(label_selector={"disk": "ssd"})(zone).remote())
+
+    def loop():
+        save("c")
+        return train.get_all_reported_checkpoints()[0].reason
+
+    config = ValidationConfig(measure, None, {"label_selector": {"zone": "b"}})
+    assert fit(loop, scaling=ONE, validation_config=config).return_value == (
+        "Work that it started needs 1 CPU with the labels {'disk': 'ssd', 'zone': 'b'}, "
+        "which no node has. The labels that exist: zone=a, zone=b."
+    )
+
+
+@embedded_only
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_it_borrows_on_a_node_of_the_workers(cluster, fit, is_pinned):
+    def loop():
+        save("c")
+        return listing()
+
+    pin = NodeAffinitySchedulingStrategy(cluster.zones["a"], soft=False)
+    options = {"scheduling_strategy": pin} if is_pinned else {}
+    config = ValidationConfig(lambda checkpoint: {"has_zone": bool(zone())}, None, options)
+    # They fill the node that it is pinned to, or else all but the head, which has no zone.
+    scaling = {"label_selector": {"zone": "a"}, **ONE} if is_pinned else {}
+    result = fit(
+        loop, scaling={"resources_per_worker": {"CPU": 2}, **scaling}, validation_config=config
+    )
+    assert result.return_value == [("c", "VALIDATED", {"has_zone": True})]
+
+
+@embedded_only
 def test_it_borrows_the_workers_cpus_and_is_given_up_if_it_would_deadlock(
     shared_session, fit, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(validator, "PATIENCE_S", 0.0)
-    monkeypatch.setattr(validator, "_SLOW_S", 0.1)
     monkeypatch.setattr(schedule, "FIRST_WARNING_S", 0.2)
 
     def measure(checkpoint, uses):

@@ -1,6 +1,5 @@
 """The decisions about validations, with a fake clock and made-up nodes."""
 
-import math
 import random
 
 import pytest
@@ -22,9 +21,11 @@ FIRST, SECOND = (Entry(n, f"c{n}", {}, validation=ValidationRequest()) for n in 
 BOTH = {1: FIRST, 2: SECOND}
 
 
-def steps(schedule, now, pending=BOTH, waiter=None, obstacle=None):
+def steps(schedule, now, pending=BOTH, waiter=None, obstacle=None, nested=None):
     taken = []
-    while step := schedule.next(pending, waiter, lambda: obstacle, now):
+    while step := schedule.next(
+        pending, waiter, lambda deep: obstacle or (nested if deep else None), now
+    ):
         taken.append(step)
         if isinstance(step, GiveUp):
             schedule.ended()
@@ -34,10 +35,11 @@ def steps(schedule, now, pending=BOTH, waiter=None, obstacle=None):
 
 def test_each_gets_its_whole_timeout_from_its_own_start():
     schedule = Schedule(10, 600)
-    assert (steps(schedule, 0), schedule.due_at) == ([Start(FIRST, 10)], 10)
-    assert steps(schedule, 9) == []
+    assert steps(schedule, 0) == [Start(FIRST, 10)]
+    assert (steps(schedule, 9), schedule.due_at) == ([], 10)
     late = GiveUp(FIRST, Status.VALIDATION_TIMEOUT, "It did not finish within timeout_s=10.")
-    assert (steps(schedule, 10), schedule.due_at) == ([late, Start(SECOND, 10)], 20)
+    assert steps(schedule, 10) == [late, Start(SECOND, 10)]
+    assert (steps(schedule, 19), schedule.due_at) == ([], 20)
 
 
 def test_a_wait_is_spoken_of_at_growing_intervals():
@@ -47,18 +49,40 @@ def test_a_wait_is_spoken_of_at_growing_intervals():
         assert schedule.due_at == now
         text = f"Rank 0 has waited {now} s for the validation of c1, and for 1 more after it."
         assert steps(schedule, now, waiter=RANK) == [Warn(text)]
-    assert (steps(schedule, 21), schedule.due_at) == ([], math.inf)
+    assert steps(schedule, 21) == steps(schedule, 40) == []
 
 
 def test_a_whole_queue_waits_once_for_a_node():
     schedule, nowhere = Schedule(None, 600), Obstacle("No node.", ends_with_training=False)
     warning = Warn("The validation of c1 is waiting. No node.")
     assert steps(schedule, 0, obstacle=nowhere) == [Start(FIRST, None), warning]
-    assert steps(schedule, schedule.due_at, obstacle=nowhere) == [
+    assert steps(schedule, 600, obstacle=nowhere) == [
         GiveUp(FIRST, Status.VALIDATION_FAILED, "No node."),
         Start(SECOND, None),
         GiveUp(SECOND, Status.VALIDATION_FAILED, "No node."),
     ]
+
+
+def test_starved_nested_work_is_spoken_of_though_nobody_waits():
+    schedule, held = Schedule(None, 0), Obstacle("Held.", ends_with_training=True)
+    steps(schedule, 0, nested=held)
+    while not (said := steps(schedule, now := schedule.due_at, nested=held)):
+        assert now < 60
+    assert (now, said) == (80, [Warn("The validation of c1 is waiting. Held.")])
+
+
+@pytest.mark.parametrize(("patience_s", "first_at"), [(0, 5), (600, 605)])
+def test_a_queue_with_starved_nested_work_costs_5_s_for_each(patience_s, first_at):
+    schedule, held = Schedule(None, patience_s), Obstacle("Held.", ends_with_training=True)
+    pending = {n: Entry(n, f"c{n}", {}, validation=ValidationRequest()) for n in range(6)}
+    now, ends = 0, []
+    while pending:
+        for step in steps(schedule, now, pending, RANK, nested=held):
+            if isinstance(step, GiveUp):
+                ends.append(now)
+                del pending[step.entry.number]
+        now = schedule.due_at
+    assert ends == [first_at + 5 * n for n in range(6)]
 
 
 def test_what_the_workers_hold_is_waited_for_unless_they_wait_in_turn():

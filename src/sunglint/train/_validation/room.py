@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
@@ -33,6 +32,9 @@ class Need(NamedTuple):
     """Any of them will do."""
     copies: int = 1
 
+    def without_cpus(self) -> Need:
+        return self._replace(resources=tuple(each for each in self.resources if each[0] != "CPU"))
+
     def __str__(self) -> str:
         amounts = describe_resources((name, n * self.copies) for name, n in self.resources)
         wanted = " or ".join(str(each.to_dict()) for each in self.selectors)
@@ -47,32 +49,38 @@ class Holdings(NamedTuple):
     per_worker: Mapping[str, float]
     node_ids: Sequence[str]
 
+    def spare(self, node: NodeInfo) -> dict[str, float]:
+        count = self.node_ids.count(node.node_id)
+        return {name: n - count * self.per_worker.get(name, 0) for name, n in node.total.items()}
+
 
 NO_WORKERS = Holdings({}, ())
 
 
 def find_room(need: Need, nodes: Sequence[NodeInfo], held: Holdings) -> Room:
-    usable = [n for n in nodes if n.alive and any(s.matches(n.labels) for s in need.selectors)]
-    workers = Counter(held.node_ids)
-
-    def spare(node: NodeInfo) -> dict[str, float]:
-        count = workers[node.node_id]
-        return {name: n - count * held.per_worker.get(name, 0) for name, n in node.total.items()}
-
+    usable = _usable(need, nodes)
     if not _fits(need, [node.total for node in usable]):
         return Room.NONE
     # What is called available lags behind a group's start. And a spare CPU that is in use may be
     # held by the run's own ingest, which waits for the rank that waits for this.
     free = [
-        {k: min(n, node.available.get(k, 0)) for k, n in spare(node).items()} for node in usable
+        {k: min(n, node.available.get(k, 0)) for k, n in held.spare(node).items()}
+        for node in usable
     ]
     if _fits(need, free):
         return Room.SPARE
-    others = tuple(each for each in need.resources if each[0] != "CPU")
-    lenders = [spare(n) for n in usable if workers[n.node_id] and held.per_worker.get("CPU")]
-    if others != need.resources and _fits(need._replace(resources=others), lenders):
+    if lenders(need, nodes, held):
         return Room.ON_LOAN
-    return Room.SPARE if _fits(need, list(map(spare, usable))) else Room.HELD
+    return Room.SPARE if _fits(need, [held.spare(node) for node in usable]) else Room.HELD
+
+
+def lenders(need: Need, nodes: Sequence[NodeInfo], held: Holdings) -> list[NodeInfo]:
+    """The nodes where it lacks only CPUs, and the workers have some to share."""
+    rest = need.without_cpus()._replace(copies=1)
+    if rest.resources == need.resources or not held.per_worker.get("CPU"):
+        return []
+    theirs = (node for node in _usable(need, nodes) if node.node_id in held.node_ids)
+    return [node for node in theirs if _fits(rest, [held.spare(node)])]
 
 
 def obstacle(need: Need, nodes: Sequence[NodeInfo], held: Holdings) -> Room | None:
@@ -97,6 +105,10 @@ def common_bounds(selectors: Sequence[Selector]) -> Selector:
         if values and len(alike) == len(selectors):
             bounds.append(Requirement(first.key, tuple(sorted(values)), first.negated))
     return Selector(tuple(bounds))
+
+
+def _usable(need: Need, nodes: Sequence[NodeInfo]) -> list[NodeInfo]:
+    return [n for n in nodes if n.alive and any(s.matches(n.labels) for s in need.selectors)]
 
 
 def _fits(need: Need, amounts: Sequence[Mapping[str, float]]) -> bool:

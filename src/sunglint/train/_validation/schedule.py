@@ -14,6 +14,8 @@ from sunglint.train._storage.index import Entry
 from sunglint.train._worker.report_types import ReportedCheckpointStatus as Status
 
 FIRST_WARNING_S = 5.0
+_UNAWAITED_S = 60.0
+"""A look at what a validation has started holds up `report()`, so only long ones get it unasked."""
 
 
 class Waiter(NamedTuple):
@@ -63,6 +65,9 @@ class Schedule:
         self._patience_s = patience_s
         self._timeout_s = self._deadline = self._look_at = math.inf
         self._reminder = Reminder(FIRST_WARNING_S)
+        self._checkup = Reminder(FIRST_WARNING_S)
+        """When to look into a slow validation, whether or not anyone waits for it."""
+        self._began = math.inf
         self._waiter: Waiter | None = None
         self._obstacle: Obstacle | None = None
         self._stuck_since = math.inf
@@ -72,7 +77,7 @@ class Schedule:
     def due_at(self) -> float:
         if self.running is None:
             return math.inf
-        return min(self._deadline, self._look_at, self._reminder.due_at)
+        return min(self._deadline, self._look_at, self._checkup.due_at, self._reminder.due_at)
 
     def timed_out(self) -> GiveUp:
         assert self.running is not None
@@ -83,15 +88,20 @@ class Schedule:
 
     def ended(self) -> None:
         self.running = None
+        if self._obstacle is None:
+            self._stuck_since = math.inf
 
     def next(
         self,
         pending: Mapping[int, Entry],
         waiter: Waiter | None,
-        look: Callable[[], Obstacle | None],
+        look: Callable[[bool], Obstacle | None],
         now: float,
     ) -> Step | None:
-        """Call it until it gives None. `look` finds what is in the running validation's way."""
+        """Call it until it gives None. `look` finds what is in the running validation's way.
+
+        It is told whether to look at the work that the validation started too, which costs more.
+        """
         if waiter != self._waiter:
             self._waiter = waiter
             self._reminder.follow(None if waiter is None else now)
@@ -102,10 +112,12 @@ class Schedule:
         if (listed := pending.get(self.running.number)) is None or listed.at != self.running.at:
             return Withdraw(self.running)
         if now >= self._deadline:
-            self._obstacle = look()
+            self._obstacle = look(True)
             return self.timed_out()
-        if now >= min(self._look_at, self._reminder.due_at) and (step := self._judge(look(), now)):
-            return step
+        if self._checkup.take(now) or now >= min(self._look_at, self._reminder.due_at):
+            is_slow = now >= self._began + (FIRST_WARNING_S if waiter else _UNAWAITED_S)
+            if step := self._judge(look(is_slow), is_slow, now):
+                return step
         if waiter is not None and (waited_s := self._reminder.take(now)):
             behind = f", and for {len(pending) - 1} more after it" * (len(pending) > 1)
             why = f" {self._obstacle.reason}" if self._obstacle else ""
@@ -119,13 +131,18 @@ class Schedule:
         timeout_s = (entry.validation and entry.validation.timeout_s) or self._default_timeout_s
         self.running, self._timeout_s = entry, timeout_s or math.inf
         self._deadline, self._look_at = now + self._timeout_s, now
+        self._checkup = Reminder(FIRST_WARNING_S)
+        self._checkup.follow(now)
+        self._began = now
         return Start(entry, timeout_s)
 
-    def _judge(self, obstacle: Obstacle | None, now: float) -> GiveUp | Warn | None:
+    def _judge(self, obstacle: Obstacle | None, is_sure: bool, now: float) -> GiveUp | Warn | None:
         assert self.running is not None
         is_news, self._obstacle = obstacle != self._obstacle, obstacle
         is_deadlock = self._waiter is not None and self._waiter.holds_workers
-        if obstacle is None or (obstacle.ends_with_training and not is_deadlock):
+        if obstacle is None and not is_sure:
+            self._look_at = math.inf
+        elif obstacle is None or (obstacle.ends_with_training and not is_deadlock):
             self._stuck_since = self._look_at = math.inf
         else:
             self._stuck_since = min(self._stuck_since, now)

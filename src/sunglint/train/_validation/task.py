@@ -11,6 +11,8 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from sunglint.core import loan, objects, session
+from sunglint.core.confinement import INHERITED
+from sunglint.core.labels import Selector
 from sunglint.core.refs import ObjectRef
 from sunglint.core.resources import resource_tuple
 from sunglint.exceptions import RayError
@@ -71,7 +73,7 @@ class Task:
                 objects.cancel(self.ref, force=True)
                 self.ref.future()  # Its error then counts as read, and is not printed.
 
-    def unplaced_work(self) -> Iterator[Need]:
+    def unplaced_work(self, bounds: Selector) -> Iterator[Need]:
         """What the function has asked for, and not been given."""
         from sunglint.util.state import list_tasks
         from sunglint.util.state.exception import RayStateApiException
@@ -85,7 +87,9 @@ class Task:
         with contextlib.suppress(RayStateApiException):  # A session may keep no history.
             for child in list_tasks(filters=filters, timeout=_HISTORY_S, detail=True):
                 resources = resource_tuple(child["required_resources"] or {})
-                yield Need(resources, self.need.selectors)
+                fallbacks = child["fallback_strategy"] or ()
+                own = map(Selector.parse, [child["label_selector"], *fallbacks])
+                yield Need(resources, tuple(bounds.narrowed(s, "A task", INHERITED) for s in own))
 
     def _expire(self) -> None:
         self.was_late = True

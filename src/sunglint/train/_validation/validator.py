@@ -17,6 +17,7 @@ from sunglint.core.decorator import remote
 from sunglint.core.engine import NodeInfo
 from sunglint.core.options import Kind, Options
 from sunglint.core.refs import ObjectRef
+from sunglint.core.strategies import NodeAffinitySchedulingStrategy
 from sunglint.core.uris import scrub
 from sunglint.exceptions import RayTaskError
 from sunglint.train._checkpoint import Checkpoint
@@ -31,6 +32,7 @@ from sunglint.train._validation.room import (
     Room,
     common_bounds,
     find_room,
+    lenders,
     obstacle,
 )
 from sunglint.train._validation.schedule import (
@@ -49,7 +51,6 @@ logger = logging.getLogger("sunglint.train")
 
 PATIENCE_S = 600.0
 """How long a cluster gets to add a node on which a validation fits."""
-_SLOW_S = 1.0
 _MOST_REASON_CHARACTERS = 1000
 
 
@@ -78,7 +79,12 @@ class Validator:
         given = config.ray_remote_kwargs
         checked = Options().updated(Kind.TASK, given)
         placement = checked.placed(default_cpus=1)["placement"]
-        self._need = Need(placement.resources, placement.selectors)
+        selectors = placement.selectors
+        self._is_pinned = placement.node_id is not None and not placement.soft
+        if self._is_pinned:
+            pin = {labels.NODE_ID: placement.node_id}
+            selectors = tuple(labels.Selector.parse(each.to_dict() | pin) for each in selectors)
+        self._need = Need(placement.resources, selectors)
         self._is_in_group = placement.group_id is not None
         self.bounds = common_bounds([checked["label_selector"], *checked["fallback_strategy"]])
         options = {"name": "validation", "_preload": preload, "_within": self.bounds.to_dict()}
@@ -133,11 +139,10 @@ class Validator:
 
     def _start(self, entry: Entry, timeout_s: float | None) -> None:
         need, function, on_loan = self._need, self._remote, 0.0
-        room = find_room(need, self._engine.nodes(), self.holdings)
-        if room is Room.ON_LOAN and not self._is_in_group:
-            resources = dict(need.resources)
-            on_loan, function = resources.pop("CPU"), function.options(num_cpus=0)
-            need = need._replace(resources=tuple(resources.items()))
+        nodes = self._engine.nodes()
+        if not self._is_in_group and find_room(need, nodes, self.holdings) is Room.ON_LOAN:
+            on_loan, function = dict(need.resources)["CPU"], self._borrower(nodes)
+            need = need.without_cpus()
         self._note(entry, Status.PENDING_VALIDATION.name, borrowed_cpus=on_loan)
         checkpoint = Checkpoint._at(self._folder.storage.folder / entry.name)
         kwargs = entry.validation.fn_kwargs if entry.validation else {}
@@ -147,6 +152,12 @@ class Validator:
             self._fail(entry, Status.VALIDATION_FAILED, describe(error))
         else:
             self.task = Task(ref, need, timeout_s)
+
+    def _borrower(self, nodes: list[NodeInfo]) -> Any:
+        """Asking for no CPU, it would fit anywhere, even on a head that was given none."""
+        lender = lenders(self._need, nodes, self.holdings)[-1]
+        there = NodeAffinitySchedulingStrategy(lender.node_id, soft=not self._is_pinned)
+        return self._remote.options(num_cpus=0, scheduling_strategy=there)
 
     def _collect(self) -> None:
         entry, task = self._schedule.running, self.task
@@ -189,16 +200,14 @@ class Validator:
     def _note(self, entry: Entry, status: str, **fields: Any) -> None:
         self._record("validation", checkpoint=entry.name, status=status, **fields)
 
-    def _look(self) -> Obstacle | None:
+    def _look(self, at_children: bool) -> Obstacle | None:
         task, nodes = self.task, self._engine.nodes()
         if task is None or self._is_in_group:
             return None
         found = self._obstacle_to("It", nodes, task.need)
-        # Only slow ones are looked into, since that takes a query of the history.
-        is_slow = time.monotonic() - task.began >= _SLOW_S
-        if found is None and is_slow:
+        if found is None and at_children:
             of_child = functools.partial(self._obstacle_to, "Work that it started", nodes)
-            found = next(filter(None, map(of_child, task.unplaced_work())), None)
+            found = next(filter(None, map(of_child, task.unplaced_work(self.bounds))), None)
         return found
 
     def _obstacle_to(self, who: str, nodes: list[NodeInfo], need: Need) -> Obstacle | None:
