@@ -19,7 +19,7 @@ from starlette.responses import FileResponse, JSONResponse, StreamingResponse
 
 import sunglint
 from sunglint import serve
-from sunglint.serve._http import render
+from sunglint.serve._replica.http import render
 
 light = serve.deployment(ray_actor_options={"num_cpus": 0})
 

@@ -16,7 +16,7 @@ import pytest
 import sunglint
 from sunglint import serve
 from sunglint.exceptions import ActorDiedError
-from sunglint.serve import _client
+from sunglint.serve._routing import client as _client
 from sunglint.serve.exceptions import DeploymentUnavailableError
 from sunglint.serve.schema import DeploymentStatusOverview
 from sunglint.util.state import list_events

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from sunglint.core.engine import NodeInfo
 from sunglint.core.labels import Selector
 from sunglint.core.specs import Placement
-from sunglint.serve import _reconciler as r
-from sunglint.serve._specs import AppSpec, DeploymentSpec
-from sunglint.serve._table import Address, Destination, Table, choose
+from sunglint.serve._control import reconciler as r
+from sunglint.serve._definition.specs import AppSpec, DeploymentSpec
+from sunglint.serve._routing.table import Address, Destination, Table, choose
 
 
 def node(cpus, node_id="n", labels=None, alive=True):

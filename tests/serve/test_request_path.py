@@ -10,13 +10,21 @@ import pytest
 import uvloop
 
 from sunglint.exceptions import ActorDiedError
-from sunglint.serve import _router, _wire
-from sunglint.serve._replica_server import ReplicaServer
-from sunglint.serve._router import Call, Router, next_call_id
-from sunglint.serve._slots import Slots
-from sunglint.serve._specs import DeploymentSpec
-from sunglint.serve._table import Address, AppRoutes, Audience, Destination, ReplicaRoute, Table
-from sunglint.serve._user_code import UserCode
+from sunglint.serve._definition.specs import DeploymentSpec
+from sunglint.serve._replica.server import ReplicaServer
+from sunglint.serve._replica.user_code import UserCode
+from sunglint.serve._routing import router as _router
+from sunglint.serve._routing import wire as _wire
+from sunglint.serve._routing.router import Call, Router, next_call_id
+from sunglint.serve._routing.slots import Slots
+from sunglint.serve._routing.table import (
+    Address,
+    AppRoutes,
+    Audience,
+    Destination,
+    ReplicaRoute,
+    Table,
+)
 from sunglint.serve.exceptions import DeploymentUnavailableError
 
 SECRET = b"s" * 32

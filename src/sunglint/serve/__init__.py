@@ -16,7 +16,7 @@ from sunglint.serve._api import (  # noqa: E402
     start,
     status,
 )
-from sunglint.serve._deployment import Application, Deployment, deployment  # noqa: E402
+from sunglint.serve._definition.deployment import Application, Deployment, deployment  # noqa: E402
 from sunglint.serve.config import HTTPOptions  # noqa: E402
 
 __all__ = [

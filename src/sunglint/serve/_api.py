@@ -12,11 +12,16 @@ from sunglint.core.actor_handle import kill
 from sunglint.core.objects import get, wait
 from sunglint.core.spelling import suggestion
 from sunglint.exceptions import RayActorError
-from sunglint.serve import _client
-from sunglint.serve._build import build
-from sunglint.serve._deployment import Application, Deployment
-from sunglint.serve._options import check_logging, check_name, check_route_prefix, refuse_others
-from sunglint.serve._table import AppRoutes, Destination
+from sunglint.serve._definition.build import build
+from sunglint.serve._definition.deployment import Application, Deployment
+from sunglint.serve._definition.options import (
+    check_logging,
+    check_name,
+    check_route_prefix,
+    refuse_others,
+)
+from sunglint.serve._routing import client as _client
+from sunglint.serve._routing.table import AppRoutes, Destination
 from sunglint.serve.config import HTTPOptions, ProxyLocation
 from sunglint.serve.exceptions import RayServeException
 from sunglint.serve.handle import DeploymentHandle

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from sunglint.serve._options import check_count, check_name, refuse_others
+from sunglint.serve._definition.options import check_count, check_name, refuse_others
 
 __all__ = ["HTTPOptions", "ProxyLocation"]
 

@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 
 from sunglint.core import pickling
 from sunglint.core.refs import ObjectRef
-from sunglint.serve import _client
-from sunglint.serve import _wire as wire
-from sunglint.serve._loop_thread import spawn
-from sunglint.serve._options import check_name, refuse_others
-from sunglint.serve._request_id import current_request_id, new_request_id
-from sunglint.serve._router import Call, next_call_id
-from sunglint.serve._table import Destination
+from sunglint.serve._definition.options import check_name, refuse_others
+from sunglint.serve._routing import client as _client
+from sunglint.serve._routing import wire
+from sunglint.serve._routing.loop_thread import spawn
+from sunglint.serve._routing.request_context import current_request_id, new_request_id
+from sunglint.serve._routing.router import Call, next_call_id
+from sunglint.serve._routing.table import Destination
 from sunglint.serve.exceptions import DeploymentUnavailableError, RequestCancelledError
 
 __all__ = ["DeploymentHandle", "DeploymentResponse"]

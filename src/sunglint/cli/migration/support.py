@@ -184,8 +184,11 @@ def _accepted_keywords(function: Any) -> set[str] | None:
     rest = next((each.name for each in parameters.values() if each.kind is each.VAR_KEYWORD), None)
     if function is sunglint.init:
         return {*parameters, *session.NO_EFFECT}
-    if (function.__module__, function.__name__) == ("sunglint.serve._deployment", "deployment"):
-        return {*parameters, *sys.modules["sunglint.serve._options"].OPTIONS}
+    if (function.__module__, function.__name__) == (
+        "sunglint.serve._definition.deployment",
+        "deployment",
+    ):
+        return {*parameters, *sys.modules["sunglint.serve._definition.options"].OPTIONS}
     return set(parameters) if rest is None or rest in _LEFTOVERS else None
 
 

@@ -15,9 +15,9 @@ from typing import Any
 from msgspec import msgpack
 
 from sunglint.exceptions import ActorDiedError
-from sunglint.serve import _wire as wire
-from sunglint.serve._loop_thread import spawn
-from sunglint.serve._table import Choice, Destination, ReplicaRoute, Table, choose
+from sunglint.serve._routing import wire
+from sunglint.serve._routing.loop_thread import spawn
+from sunglint.serve._routing.table import Choice, Destination, ReplicaRoute, Table, choose
 from sunglint.serve.exceptions import DeploymentUnavailableError
 
 _CONNECT_TIMEOUT_S = 5.0

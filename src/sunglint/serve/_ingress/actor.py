@@ -10,9 +10,9 @@ import socket
 import uvicorn
 
 from sunglint.core import session
-from sunglint.serve._gateway import Gateway
-from sunglint.serve._loop_thread import LoopThread
-from sunglint.serve._table import Table
+from sunglint.serve._ingress.gateway import Gateway
+from sunglint.serve._routing.loop_thread import LoopThread
+from sunglint.serve._routing.table import Table
 from sunglint.serve.config import HTTPOptions
 
 _BACKLOG = 2048

@@ -23,17 +23,19 @@ from sunglint.core.options import Kind, Options
 from sunglint.core.strategies import NodeAffinitySchedulingStrategy
 from sunglint.exceptions import OwnerDiedError, RayError, RaySystemError
 from sunglint.history.events import LibraryEvent
-from sunglint.serve import _reconciler as reconciler
-from sunglint.serve._capacity import Room, no_room
-from sunglint.serve._loop_thread import spawn
-from sunglint.serve._specs import AppSpec, DeploymentSpec
-from sunglint.serve._table import Table
+from sunglint.serve._control import reconciler
+from sunglint.serve._control.capacity import Room, no_room
+from sunglint.serve._definition.specs import AppSpec, DeploymentSpec
+from sunglint.serve._routing.loop_thread import spawn
+from sunglint.serve._routing.table import Table
 from sunglint.serve.config import HTTPOptions
 from sunglint.serve.schema import ProxyStatus, ServeStatus
 
 logger = logging.getLogger("sunglint.serve")
 
-_PRELOAD = tuple(f"sunglint.serve.{name}" for name in ("_controller", "_replica", "_ingress"))
+_PRELOAD = tuple(
+    f"sunglint.serve.{name}" for name in ("_control.controller", "_replica.actor", "_ingress.actor")
+)
 _STALLED_AFTER_S = 2.0
 _LAST_RITES_S = 0.5
 """Beyond `graceful_shutdown_timeout_s`, so that even a timeout of 0 lets `__del__` run."""
@@ -163,7 +165,7 @@ class ServeController:
             spawn(self._update_ingress())
 
     async def _run_replica(self, replica_id: str, app: AppSpec, spec: DeploymentSpec) -> None:
-        from sunglint.serve._replica import ServeReplica
+        from sunglint.serve._replica.actor import ServeReplica
 
         try:
             actor = start_actor(ServeReplica, scheduling_strategy="SPREAD", **spec.actor_options)
@@ -223,7 +225,7 @@ class ServeController:
                 await change
 
     async def _start_ingress(self, options: HTTPOptions) -> Exception | None:
-        from sunglint.serve._ingress import ServeIngress
+        from sunglint.serve._ingress.actor import ServeIngress
 
         here = NodeAffinitySchedulingStrategy(self._node_id, soft=False)
         ingress = start_actor(ServeIngress, scheduling_strategy=here)

@@ -12,9 +12,9 @@ from sunglint.core import pickling, ray_alias
 from sunglint.core.environment import as_dict
 from sunglint.core.options import Kind, Options
 from sunglint.core.specs import Environment
-from sunglint.serve._deployment import Application
-from sunglint.serve._specs import AppSpec, DeploymentSpec
-from sunglint.serve._table import Destination
+from sunglint.serve._definition.deployment import Application
+from sunglint.serve._definition.specs import AppSpec, DeploymentSpec
+from sunglint.serve._routing.table import Destination
 from sunglint.serve.handle import DeploymentHandle
 
 

@@ -11,12 +11,12 @@ import tempfile
 
 from sunglint.core import ray_alias, session
 from sunglint.core.cluster import get_node_ip_address
-from sunglint.serve import _client
-from sunglint.serve._loop_thread import LoopThread
-from sunglint.serve._replica_server import ReplicaServer
-from sunglint.serve._specs import AppSpec
-from sunglint.serve._table import Address
-from sunglint.serve._user_code import UserCode, user_error
+from sunglint.serve._definition.specs import AppSpec
+from sunglint.serve._replica.server import ReplicaServer
+from sunglint.serve._replica.user_code import UserCode, user_error
+from sunglint.serve._routing import client as _client
+from sunglint.serve._routing.loop_thread import LoopThread
+from sunglint.serve._routing.table import Address
 
 logger = logging.getLogger("sunglint.serve")
 

@@ -11,10 +11,10 @@ from sunglint.core import session
 from sunglint.core.actor_handle import ActorHandle
 from sunglint.core.engine import Engine
 from sunglint.core.strategies import NodeAffinitySchedulingStrategy
-from sunglint.serve._controller import ServeController, start_actor
-from sunglint.serve._loop_thread import LoopThread, spawn
-from sunglint.serve._router import Call, Routers
-from sunglint.serve._table import Destination, Table
+from sunglint.serve._control.controller import ServeController, start_actor
+from sunglint.serve._routing.loop_thread import LoopThread, spawn
+from sunglint.serve._routing.router import Call, Routers
+from sunglint.serve._routing.table import Destination, Table
 
 CONTROLLER_NAME = "SERVE_CONTROLLER"
 NAMESPACE = "sunglint.serve"

@@ -13,10 +13,10 @@ from typing import Any
 from msgspec import Struct
 
 from sunglint.core.engine import NodeInfo
-from sunglint.serve._capacity import Room, no_room, shortfall
-from sunglint.serve._specs import AppSpec, DeploymentSpec
-from sunglint.serve._state import NOT_READY, STATES, App, Replica, State, Trouble
-from sunglint.serve._table import Address
+from sunglint.serve._control.capacity import Room, no_room, shortfall
+from sunglint.serve._control.state import NOT_READY, STATES, App, Replica, State, Trouble
+from sunglint.serve._definition.specs import AppSpec, DeploymentSpec
+from sunglint.serve._routing.table import Address
 
 PLACEMENT_PATIENCE_S = 10.0
 """How long a deploy waits for resources that tasks or other actors hold."""

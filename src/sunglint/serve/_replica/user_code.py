@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 from sunglint.core.remote_errors import task_error
 from sunglint.core.spelling import suggestion
 from sunglint.exceptions import RayTaskError
-from sunglint.serve._specs import DeploymentSpec
+from sunglint.serve._definition.specs import DeploymentSpec
 
-_OWN_CODE = (os.path.dirname(__file__), inspect.getfile(ThreadPoolExecutor))
+_OWN_CODE = (os.path.dirname(os.path.dirname(__file__)), inspect.getfile(ThreadPoolExecutor))
 
 
 class Method(NamedTuple):

@@ -13,11 +13,11 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from sunglint.serve import _wire as wire
-from sunglint.serve._loop_thread import spawn
-from sunglint.serve._request_id import new_request_id
-from sunglint.serve._router import Call, Router, Routers, next_call_id
-from sunglint.serve._table import Destination, Table
+from sunglint.serve._routing import wire
+from sunglint.serve._routing.loop_thread import spawn
+from sunglint.serve._routing.request_context import new_request_id
+from sunglint.serve._routing.router import Call, Router, Routers, next_call_id
+from sunglint.serve._routing.table import Destination, Table
 from sunglint.serve.exceptions import DeploymentUnavailableError
 
 logger = logging.getLogger("sunglint.serve")

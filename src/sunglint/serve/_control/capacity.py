@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from sunglint.core.engine import NodeInfo
 from sunglint.core.resources import UNITS, describe_resources
 from sunglint.core.specs import Placement
-from sunglint.serve._specs import AppSpec, DeploymentSpec
+from sunglint.serve._definition.specs import AppSpec, DeploymentSpec
 
 
 class Room:

@@ -12,11 +12,11 @@ from msgspec import msgpack
 from starlette.responses import Response
 
 from sunglint.core import pickling
-from sunglint.serve import _http as http
-from sunglint.serve import _wire as wire
-from sunglint.serve._request_id import current_request_id
-from sunglint.serve._slots import Slots
-from sunglint.serve._user_code import UserCode, user_error
+from sunglint.serve._replica import http
+from sunglint.serve._replica.user_code import UserCode, user_error
+from sunglint.serve._routing import wire
+from sunglint.serve._routing.request_context import current_request_id
+from sunglint.serve._routing.slots import Slots
 from sunglint.serve.exceptions import DeploymentUnavailableError, RequestCancelledError
 
 logger = logging.getLogger("sunglint.serve")

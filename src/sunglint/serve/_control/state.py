@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
-from sunglint.serve._specs import AppSpec, DeploymentSpec
-from sunglint.serve._table import Address, AppRoutes, Audience, ReplicaRoute
+from sunglint.serve._definition.specs import AppSpec, DeploymentSpec
+from sunglint.serve._routing.table import Address, AppRoutes, Audience, ReplicaRoute
 from sunglint.serve.schema import (
     ApplicationStatus,
     ApplicationStatusOverview,

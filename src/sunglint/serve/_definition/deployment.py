@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, overload
 
-from sunglint.serve._options import DEFAULTS, OPTIONS, updated
+from sunglint.serve._definition.options import DEFAULTS, OPTIONS, updated
 
 
 class Deployment:

@@ -1,0 +1,1 @@
+"""The process that listens for HTTP, and relays requests to replicas."""

@@ -1,0 +1,1 @@
+"""One replica: the user's code, and the calls that reach it."""
