@@ -75,7 +75,9 @@ class Replica:
 class Pending(Call):
     def __init__(self, router, key):
         arguments = pickle.dumps(([key], {}))
-        super().__init__(_wire.HandleCall(next_call_id(), "id", "handle", arguments, []), 0)
+        super().__init__(
+            _wire.HandleCall(next_call_id(), "id", "", "", "", "handle", arguments, []), 0
+        )
         self.outcome = asyncio.get_running_loop().create_future()
         router.submit(self)
 

@@ -15,7 +15,7 @@ from sunglint.serve._definition.options import check_name, refuse_others
 from sunglint.serve._routing import client as _client
 from sunglint.serve._routing import wire
 from sunglint.serve._routing.loop_thread import spawn
-from sunglint.serve._routing.request_context import current_request_id, new_request_id
+from sunglint.serve._routing.request_context import current_request, new_request_id
 from sunglint.serve._routing.router import Call, next_call_id
 from sunglint.serve._routing.table import Destination
 from sunglint.serve.exceptions import DeploymentUnavailableError, RequestCancelledError
@@ -160,9 +160,12 @@ class DeploymentHandle:
                 awaited[keyword], kwargs[keyword] = value, None
         arguments = pickling.dumps((positional, kwargs))
         wire.check_size(len(arguments), "The arguments")
-        request_id = current_request_id.get() or new_request_id()
+        parent = current_request.get()
+        request_id = parent.request_id if parent else new_request_id()
         call = _HandleCall(
-            wire.HandleCall(next_call_id(), request_id, self._method_name, arguments, [])
+            wire.HandleCall(
+                next_call_id(), request_id, "", "", "", self._method_name, arguments, []
+            )
         )
         if awaited:
             client.loop.call_soon_threadsafe(spawn, self._submit_later(client, call, awaited))

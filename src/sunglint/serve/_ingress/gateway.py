@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from sunglint.serve._routing import wire
+from sunglint.serve._routing.http_messages import HttpCall, HttpPart
 from sunglint.serve._routing.loop_thread import spawn
 from sunglint.serve._routing.request_context import new_request_id
 from sunglint.serve._routing.router import Call, Router, Routers, next_call_id
@@ -42,13 +43,13 @@ class Exchange(Call):
 
     __slots__ = ("_arrival", "_parts", "watcher")
 
-    def __init__(self, request: wire.HttpCall) -> None:
+    def __init__(self, request: HttpCall) -> None:
         super().__init__(request, len(request.body))
-        self._parts: deque[wire.HttpPart | Exception] = deque()
+        self._parts: deque[HttpPart | Exception] = deque()
         self._arrival: asyncio.Future[None] | None = None
         self.watcher: asyncio.Task[None] | None = None
 
-    def on_reply(self, reply: wire.HttpPart | Exception) -> None:
+    def on_reply(self, reply: HttpPart | Exception) -> None:
         self._parts.append(reply)
         if self._arrival is not None and not self._arrival.done():
             self._arrival.set_result(None)
@@ -56,7 +57,7 @@ class Exchange(Call):
     def on_error(self, error: Exception) -> None:
         self.on_reply(error)
 
-    async def next_part(self) -> wire.HttpPart | Exception:
+    async def next_part(self) -> HttpPart | Exception:
         if not self._parts:
             self._arrival = asyncio.get_running_loop().create_future()
             await self._arrival
@@ -122,9 +123,12 @@ class Gateway:
                 "which is set by max_request_body_bytes in http_options."
             )
             return await _refuse(receive if more else None, send, request_id, 413, text)
-        request = wire.HttpCall(
+        request = HttpCall(
             next_call_id(),
             request_id.decode("latin-1"),
+            prefix,
+            "",
+            "",
             scope["method"],
             scope["http_version"],
             "" if prefix == "/" else prefix,
@@ -177,7 +181,7 @@ class Gateway:
                 if part.complete:
                     return
                 if exchange.link is not None:
-                    exchange.link.send(wire.PartTaken(part.call_id))
+                    exchange.link.send(wire.Taken(part.call_id, 1, len(part.body)))
         except BaseException:
             router.cancel(exchange)
             raise

@@ -17,7 +17,7 @@ from typing import Any
 
 from starlette.requests import Request
 
-from sunglint.serve._routing.wire import Headers, HttpCall
+from sunglint.serve._routing.http_messages import Headers, HttpCall
 
 _HEADER_NAME = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")

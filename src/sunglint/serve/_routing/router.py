@@ -15,7 +15,7 @@ from typing import Any
 from msgspec import msgpack
 
 from sunglint.exceptions import ActorDiedError
-from sunglint.serve._routing import wire
+from sunglint.serve._routing import http_messages, wire
 from sunglint.serve._routing.loop_thread import spawn
 from sunglint.serve._routing.table import Choice, Destination, ReplicaRoute, Table, choose
 from sunglint.serve.exceptions import DeploymentUnavailableError
@@ -51,7 +51,7 @@ class Link(wire.Connection):
     """The connection to one replica."""
 
     role, peer_role = b"caller", b"replica"
-    decoder = msgpack.Decoder(list[wire.ToCaller])
+    decoder = msgpack.Decoder(list[wire.ToCaller | http_messages.ToCaller])
 
     def __init__(self, router: Router, route: ReplicaRoute, secret: bytes, local: bool) -> None:
         super().__init__(secret)
@@ -59,6 +59,7 @@ class Link(wire.Connection):
         self.route = route
         self.local = local
         self.calls: dict[int, Call] = {}
+        self.models: frozenset[str] = frozenset()
         self.wanted = True
         self.full = False
         """Other callers fill the replica, and this one is in line for a slot."""
@@ -96,7 +97,9 @@ class Link(wire.Connection):
             elif isinstance(message, wire.Refused):
                 self.full = True
                 self.router.enqueue(calls.pop(message.call_id))
-            elif isinstance(message, wire.HttpPart) and message.more:
+            elif isinstance(message, wire.Models):
+                self.models = message.model_ids
+            elif message.more:
                 calls[message.call_id].on_reply(message)
             else:
                 call = calls.pop(message.call_id)

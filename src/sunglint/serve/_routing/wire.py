@@ -17,50 +17,57 @@ from typing import Any, ClassVar, cast
 from msgspec import Struct, msgpack
 
 MAX_PAYLOAD_BYTES = 2**31
-STREAM_WINDOW = 16
-"""How many parts of a reply a replica may send ahead of the HTTP client."""
+WINDOW_PARTS = 64
+WINDOW_BYTES = 2**20
+"""A stream's producer waits while its reader is behind by this many parts, or bytes."""
 
 _TOKEN = 32
 _LENGTH = struct.Struct("<I")
 _FLUSH_BYTES = 2**16
-
-Headers = list[tuple[bytes, bytes]]
 
 
 class Message(Struct, array_like=True, gc=False):
     pass
 
 
-class HandleCall(Message, tag=1):
+class Request(Message):
+    """Opens a call, which takes a slot."""
+
     call_id: int
     request_id: str
+    route: str
+    model_id: str
+    session_id: str
+
+
+class FollowUp(Message):
+    """From the caller to a call that it has opened. It is dropped if the call holds no slot."""
+
+    call_id: int
+
+
+class Reply(Message):
+    call_id: int
+    more: bool
+    """The call goes on, and keeps its slot."""
+
+
+class HandleCall(Request, tag=1):
     method: str
     arguments: bytes
     filled: list[tuple[int | str, bytes]]
     """Pickled values for the positions and keywords that held a response or a ref."""
 
 
-class HttpCall(Message, tag=2):
-    call_id: int
-    request_id: str
-    method: str
-    http_version: str
-    root_path: str
-    path: str
-    raw_path: bytes
-    query: bytes
-    headers: Headers
-    client: tuple[str, int] | None
-    server: tuple[str, int | None] | None
-    body: bytes
-
-
 class Cancel(Message, tag=3):
     call_id: int
 
 
-class PartTaken(Message, tag=4):
-    call_id: int
+class Taken(FollowUp, tag=4):
+    """The reader of a stream has taken this many more parts, of `size` bytes in all."""
+
+    parts: int
+    size: int
 
 
 class WantSlot(Message, tag=5):
@@ -87,27 +94,19 @@ class SlotOffered(Message, tag=9):
     pass
 
 
-class Result(Message, tag=10):
-    call_id: int
+class Result(Reply, tag=10):
     failed: bool
     value: bytes
 
 
-class HttpPart(Message, tag=11):
-    call_id: int
-    status: int
-    """0 after the first part."""
-    headers: Headers
-    body: bytes
-    more: bool
-    """The call goes on, if only with a response's background work."""
-    complete: bool = True
-    """The body ends here. A call that ends without this has broken off."""
+class Models(Message, tag=11):
+    """The multiplexed models that the replica holds or is loading."""
+
+    model_ids: frozenset[str]
 
 
-Request = HandleCall | HttpCall
-ToReplica = HandleCall | HttpCall | Cancel | PartTaken | WantSlot | DeclineSlot
-ToCaller = Started | Refused | SlotOffered | Result | HttpPart
+ToReplica = HandleCall | Cancel | Taken | WantSlot | DeclineSlot
+ToCaller = Started | Refused | SlotOffered | Result | Models
 
 _encode = msgpack.Encoder().encode
 
