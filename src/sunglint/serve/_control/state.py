@@ -13,7 +13,13 @@ from enum import Enum
 from typing import NamedTuple
 
 from sunglint.serve._definition.specs import AppSpec, DeploymentSpec
-from sunglint.serve._routing.table import Address, AppRoutes, Audience, ReplicaRoute
+from sunglint.serve._routing.table import (
+    Address,
+    AppRoutes,
+    Audience,
+    DeploymentRoute,
+    ReplicaRoute,
+)
 from sunglint.serve.schema import (
     ApplicationStatus,
     ApplicationStatusOverview,
@@ -145,7 +151,13 @@ class App:
             ingress=None if shown is None else shown.ingress,
             version=None if self.target is None else self.target.version,
             deployments={
-                deployment.name: None if self.deploying else blocked.get(deployment.name)
+                deployment.name: DeploymentRoute(
+                    None if self.deploying else blocked.get(deployment.name),
+                    deployment.max_queued_requests,
+                    deployment.backpressure_config,
+                    deployment.autoscaling_config is not None,
+                    deployment.logging_config,
+                )
                 for spec in filter(None, (self.live, self.target))
                 for deployment in spec.deployments
             },

@@ -5,7 +5,9 @@ from __future__ import annotations
 from enum import Enum
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
+
+from sunglint.serve._definition.settings import BackpressureConfig, LoggingConfig
 
 
 class Address(Struct, frozen=True):
@@ -34,13 +36,26 @@ class ReplicaRoute(Struct, frozen=True):
     max_ongoing_requests: int
 
 
+class DeploymentRoute(Struct, frozen=True):
+    """What a router needs to know of a deployment, apart from its replicas."""
+
+    error: str | None = None
+    """Why its replicas cannot start."""
+    max_queued_requests: int = -1
+    backpressure: BackpressureConfig = field(default_factory=BackpressureConfig)
+    autoscales: bool = False
+    """Its callers report their load, and it may rightly have no replica while calls wait."""
+    logging_config: LoggingConfig | None = None
+    """Its own, or else its application's."""
+
+
 class AppRoutes(Struct, frozen=True):
     route_prefix: str | None
     ingress: str | None
     version: str | None
-    """The version that the application is moving to, or has reached."""
-    deployments: dict[str, str | None]
-    """Those that take requests, each with the reason if its replicas cannot start."""
+    """The version of the code that the application is moving to, or has reached."""
+    deployments: dict[str, DeploymentRoute]
+    """Those that take requests."""
     replicas: tuple[ReplicaRoute, ...]
 
 
@@ -49,6 +64,8 @@ class Table(Struct, frozen=True):
     secret: bytes = b""
     """What callers and replicas prove to each other that they know."""
     apps: dict[str, AppRoutes] = {}
+    logging_config: LoggingConfig | None = None
+    """What `serve.start` was given."""
 
 
 class Destination(NamedTuple):
@@ -70,6 +87,9 @@ class Choice(NamedTuple):
     exists: bool = False
     error: str | None = None
     """Why it is no use to wait for a replica."""
+    name: str = ""
+    """The deployment's, which a destination need not give."""
+    deployment: DeploymentRoute = DeploymentRoute()
 
 
 def choose(table: Table, destination: Destination) -> Choice:
@@ -84,10 +104,16 @@ def choose(table: Table, destination: Destination) -> Choice:
     # A caller of the coming version waits for its own; one of a past version takes what there is.
     if not usable and (destination.version is None or destination.version != app.version):
         usable = tuple(r for r in replicas if r.audience == Audience.ANYONE)
+        # A replica that was kept through a deploy still reaches its callees while it stops.
+        if not usable and destination.version is not None:
+            usable = tuple(r for r in replicas if r.audience != Audience.NOBODY)
     name = name or app.ingress or ""
+    deployment = app.deployments.get(name) or DeploymentRoute()
     return Choice(
         usable,
         alive=frozenset(r.replica_id for r in replicas),
         exists=bool(usable) or name in app.deployments,
-        error=None if usable else app.deployments.get(name),
+        error=None if usable else deployment.error,
+        name=name,
+        deployment=deployment,
     )
