@@ -1,0 +1,33 @@
+"""How Ray's API names a deployment and a replica."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DeploymentID:
+    name: str
+    app_name: str = "default"
+
+    def __repr__(self) -> str:
+        return f"Deployment(name={self.name!r}, app={self.app_name!r})"
+
+
+@dataclass(frozen=True)
+class ReplicaID:
+    unique_id: str
+    deployment_id: DeploymentID
+
+    def __repr__(self) -> str:
+        name, app = self.deployment_id.name, self.deployment_id.app_name
+        return f"Replica(id={self.unique_id!r}, deployment={name!r}, app={app!r})"
+
+
+@dataclass(frozen=True)
+class ReplicaRank:
+    """A replica's place in its deployment, its node's place, and its place on that node."""
+
+    rank: int
+    node_rank: int
+    local_rank: int
