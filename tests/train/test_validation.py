@@ -214,7 +214,7 @@ def test_it_fails_if_no_node_matches_a_task_that_it_starts(cluster, fit, monkeyp
     config = ValidationConfig(measure, None, {"label_selector": {"zone": "b"}})
     assert fit(loop, scaling=ONE, validation_config=config).return_value == (
         "Work that it started needs 1 CPU with the labels {'disk': 'ssd', 'zone': 'b'}, "
-        "which no node has. The labels that exist: zone=a, zone=b."
+        "which no node has. The nodes' labels are: zone='a', 'b'."
     )
 
 
@@ -277,7 +277,7 @@ def test_a_selector_that_matches_no_node_says_which_labels_exist(cluster, fit, m
     result = fit(lambda: save("c"), scaling=ONE, validation_config=config)
     reason = (
         "It needs 1 CPU with the labels {'zone': 'c'}, which no node has. "
-        "The labels that exist: zone=a, zone=b."
+        "The nodes' labels are: zone='a', 'b'."
     )
     assert [record.getMessage() for record in caplog.records if record.levelname == "WARNING"] == [
         f"The validation of c is waiting. {reason}",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
@@ -15,6 +15,7 @@ _NAME = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?"
 _DNS_PART = r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 _PREFIX = rf"{_DNS_PART}(\.{_DNS_PART})*"
 _MAX_PREFIX = 253
+_MOST_VALUES_NAMED = 10
 _NAME_RULE = "up to 63 letters, digits, '-', '_' or '.', with a letter or digit at each end"
 
 
@@ -79,6 +80,19 @@ class Selector(Struct, frozen=True, array_like=True):
 
 
 ANY_NODE = Selector()
+
+
+def describe_labels(nodes: Sequence[Mapping[str, str]], unmet: Sequence[Selector]) -> str:
+    """A sentence on what these nodes' labels are, for an error about the `unmet` selectors."""
+    keys = {key for labels in nodes for key in labels}
+    if not any(NODE_ID in selector.to_dict() for selector in unmet):
+        keys.discard(NODE_ID)
+    existing = []
+    for key in sorted(keys):
+        values = [repr(value) for value in sorted({each[key] for each in nodes if key in each})]
+        more = ["..."] * (len(values) > _MOST_VALUES_NAMED)
+        existing.append(f"{key}={', '.join(values[:_MOST_VALUES_NAMED] + more)}")
+    return f"The nodes' labels are: {'; '.join(existing)}." if existing else "No node has labels."
 
 
 def check_labels(labels: object) -> dict[str, str]:

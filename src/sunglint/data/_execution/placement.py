@@ -11,7 +11,7 @@ from typing import Any
 from sunglint.core import session
 from sunglint.core.confinement import INHERITED, Layout, confine, current_bounds
 from sunglint.core.engine import NodeInfo
-from sunglint.core.labels import NODE_ID, Selector
+from sunglint.core.labels import Selector, describe_labels
 from sunglint.core.options import Kind, Options
 from sunglint.core.specs import Placement
 from sunglint.data._plan.compute import Request
@@ -22,7 +22,6 @@ logger = logging.getLogger("sunglint.data")
 
 _HOLDER = "its dataset"
 _PLACING = ("label_selector", "fallback_strategy", "scheduling_strategy", "accelerator_type")
-_MOST_VALUES_NAMED = 10
 _REPEAT_AFTER_S = 5.0
 
 _last_warning = ("", 0.0)
@@ -94,16 +93,8 @@ def why_no_node(name: str, selectors: Sequence[Selector], nodes: Sequence[NodeIn
     labels = [node.labels for node in nodes if node.alive]
     if any(selector.matches(each) for selector in selectors for each in labels):
         return None
-    keys = {key for each in labels for key in each}
-    if not any(NODE_ID in selector.to_dict() for selector in selectors):
-        keys.discard(NODE_ID)
-    existing = []
-    for key in sorted(keys):
-        values = [repr(value) for value in sorted({each[key] for each in labels if key in each})]
-        more = ["..."] * (len(values) > _MOST_VALUES_NAMED)
-        existing.append(f"{key}={', '.join(values[:_MOST_VALUES_NAMED] + more)}")
     asked = " or ".join(str(selector.to_dict()) for selector in selectors)
-    found = f"The nodes' labels are: {'; '.join(existing)}." if existing else "No node has labels."
+    found = describe_labels(labels, selectors)
     return f"{name} needs a node that matches {asked}, and there is none. {found}"
 
 

@@ -216,12 +216,7 @@ class Validator:
                 reason = f"{who} needs {need}, which the training workers hold until they stop."
                 return Obstacle(reason, ends_with_training=True)
             case Room.NONE:
-                reason = f"{who} needs {need}, which no node has. {_labels_of(nodes)}"
+                found = labels.describe_labels([n.labels for n in nodes if n.alive], need.selectors)
+                reason = f"{who} needs {need}, which no node has. {found}"
                 return Obstacle(reason, ends_with_training=False)
         return None
-
-
-def _labels_of(nodes: list[NodeInfo]) -> str:
-    pairs = {pair for node in nodes if node.alive for pair in node.labels.items()}
-    shown = ", ".join(f"{key}={value}" for key, value in sorted(pairs) if key != labels.NODE_ID)
-    return f"The labels that exist: {shown or 'none'}."
