@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 DEMO_VENV ?= .venv-demo
 ARGS ?=
+JOBS ?= 2
 
 BIN = $(VENV)/bin
 LOOPBACK_ONLY = $(BIN)/python tools/loopback-only
@@ -13,7 +14,7 @@ LOOPBACK_ONLY = $(BIN)/python tools/loopback-only
 
 help:
 	@echo 'make demo     load digits, train through a crash, and serve the model'
-	@echo 'make test     run the tests          (ARGS="tests/data")'
+	@echo 'make test     run the tests          (ARGS="tests/data" JOBS=4)'
 	@echo 'make test-ray run the tests that start Ray, in a private network'
 	@echo 'make lint     run ruff, mypy and import-linter'
 	@echo 'make format   apply what ruff can fix'
@@ -26,7 +27,7 @@ demo: $(DEMO_VENV)/demo-installed
 
 test: $(VENV)/installed
 	@if $(LOOPBACK_ONLY) true 2>/dev/null; then isolated='$(LOOPBACK_ONLY)'; else isolated=; fi; \
-	set -x; $$isolated $(BIN)/pytest -m 'not ray' $(ARGS)
+	set -x; $$isolated $(BIN)/pytest -m 'not ray' -n $(JOBS) --dist loadfile $(ARGS)
 
 # Apart, because Ray's slow starts make these take longer than all the rest.
 test-ray: $(VENV)/installed
@@ -47,6 +48,7 @@ soak: $(VENV)/installed
 	SUNGLINT_TEST_KILLS=100 $(BIN)/pytest --timeout 3600 -m 'not ray' -s tests/train/test_kills.py
 	SUNGLINT_TEST_PIPELINES=5000 $(BIN)/pytest -m 'not ray' tests/data/test_random_pipelines.py
 	SUNGLINT_TEST_SEEDS=20 $(BIN)/pytest --timeout 3600 tests/data/test_checkpoint.py -k killed_again
+	SUNGLINT_TEST_RESUMES=1000 $(BIN)/pytest --timeout 3600 tests/data/test_resuming_campaign.py
 
 bench: $(VENV)/peers-installed
 	$(BIN)/python -m benchmarks $(ARGS)
