@@ -65,7 +65,8 @@ $(VENV)/installed: $(VENV)/versions.txt pyproject.toml
 
 # Daft needs an older Arrow than ours, so it has a folder of its own.
 $(VENV)/peers-installed: $(VENV)/installed
-	$(BIN)/python -m pip install -c $(VENV)/versions.txt polars==2.2.0 huggingface-hub safetensors
+	$(BIN)/python -m pip install -c $(VENV)/versions.txt 'ray[serve]' mosec==0.9.8 polars==2.2.0 \
+		huggingface-hub safetensors transformers
 	$(BIN)/python -m pip install --upgrade --target $(VENV)/daft daft==0.7.26
 	@touch $@
 

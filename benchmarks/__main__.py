@@ -46,12 +46,15 @@ def parse_arguments():
 
 
 def download_models(workloads):
-    """Before the network goes. The path stays in the environment, for the programs."""
-    for name in workloads or WORKLOADS:
-        if (download := WORKLOADS[name].download) and measure.DOWNLOAD not in os.environ:
-            from huggingface_hub import hf_hub_download
+    """Before the network goes. The paths stay in the environment, for the programs."""
+    wanted = dict(filter(None, (WORKLOADS[name].download for name in workloads or WORKLOADS)))
+    if wanted and measure.DOWNLOADS not in os.environ:
+        from huggingface_hub import snapshot_download
 
-            os.environ[measure.DOWNLOAD] = hf_hub_download(*download)
+        folders = {
+            model: snapshot_download(model, allow_patterns=wanted[model]) for model in wanted
+        }
+        os.environ[measure.DOWNLOADS] = json.dumps(folders)
 
 
 def move_to_a_private_network():

@@ -31,7 +31,7 @@ def describe_machine():
     process = psutil.Process()
     cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
     versions = [f"Python {platform.python_version()}", f"Sunglint {sunglint.__version__}"]
-    for package in ("Ray", "NumPy", "PyArrow", "torch", "Polars", "Daft"):
+    for package in ("Ray", "NumPy", "PyArrow", "torch", "Polars", "Daft", "mosec"):
         path = [*sys.path, CONTENDERS["daft"].packages]
         if found := next(iter(metadata.distributions(name=package, path=path)), None):
             versions.append(f"{package} {found.version}")

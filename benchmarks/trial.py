@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.programs import measure
 
 PROGRAMS = Path(__file__).with_name("programs")
-SHARED_MODULES = ("measure.py", "data_job.py", "inference_job.py", "train_job.py")
+SHARED_MODULES = ("measure.py", "data_job.py", "http_load.py", "inference_job.py", "train_job.py")
 
 
 class TrialFailed(Exception):

@@ -35,8 +35,8 @@ class Workload:
     programs: dict[str, str]
     """The file in `programs/` that each contender runs."""
     figures: dict[str, Figure]
-    download: tuple[str, str] | None = None
-    """A model on the Hugging Face Hub, and the file of it that the programs read."""
+    download: tuple[str, list[str]] | None = None
+    """A model on the Hugging Face Hub, and the files of it that the programs read."""
 
 
 SUNGLINT = "sunglint"
@@ -44,6 +44,12 @@ SUNGLINT = "sunglint"
 CONTENDERS = {
     SUNGLINT: Contender("Sunglint", launcher=("-m", "sunglint", "run")),
     "ray": Contender("Ray", needs="ray"),
+    "ray-tuned": Contender(
+        "Ray, tuned",
+        variables={"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"},
+        needs="ray",
+    ),
+    "mosec": Contender("mosec", needs="mosec"),
     "pool": Contender("ProcessPoolExecutor"),
     "ray-engine": Contender(
         "Sunglint on Ray",
@@ -208,7 +214,7 @@ WORKLOADS = {
         "ResNet-18 on 1,600 JPEG files, starting included",
         {SUNGLINT: "inference.py", "ray": "inference.py", "by-hand": "inference_by_hand.py"},
         {"images": rate("images a second"), "labels": outcome("digest of the labels")},
-        download=("timm/resnet18.a1_in1k", "model.safetensors"),
+        download=("timm/resnet18.a1_in1k", ["model.safetensors"]),
     ),
     "train": Workload(
         "40 steps of DDP on two workers, of which one is killed three times",
@@ -219,5 +225,37 @@ WORKLOADS = {
             "step_ms": cost("a step and its checkpoint (ms)"),
             "final_loss": outcome("final loss"),
         },
+    ),
+    "serve": Workload(
+        "Serving handlers that do nothing",
+        dict.fromkeys((SUNGLINT, "ray", "ray-tuned"), "serving.py") | {"mosec": "serving_mosec.py"},
+        {
+            "first_reply_s": cost("first reply, from launching Python (s)"),
+            "per_s_1": rate("requests a second, 1 connection"),
+            "p50_ms_1": cost("p50, 1 connection (ms)"),
+            "p99_ms_1": cost("p99, 1 connection (ms)"),
+            "per_s_64": rate("requests a second, 64 connections"),
+            "p50_ms_64": cost("p50, 64 connections (ms)"),
+            "p99_ms_64": cost("p99, 64 connections (ms)"),
+            "megabytes": rate("1 MB bodies echoed a second, 4 connections"),
+            "http_chunks": rate("chunks streamed a second over HTTP"),
+            "handle_items": rate("items streamed a second through a handle"),
+            "handle_round_trips": rate("handle round trips a second"),
+            "from_zero_s": cost("first reply from zero replicas (s)"),
+        },
+    ),
+    "embedding": Workload(
+        "all-MiniLM-L6-v2 behind HTTP, in batches of up to 32",
+        {SUNGLINT: "embedding.py", "ray": "embedding.py"},
+        {
+            "per_s": rate("sentences a second"),
+            "of_alone": rate("of the model's rate with no server (%)"),
+            "p50_ms": cost("p50 (ms)"),
+            "p99_ms": cost("p99 (ms)"),
+        },
+        download=(
+            "sentence-transformers/all-MiniLM-L6-v2",
+            ["model.safetensors", "config.json", "tokenizer*.json"],
+        ),
     ),
 }

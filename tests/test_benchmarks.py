@@ -1,6 +1,8 @@
 """The benchmarks run, at a tiny size, and their arithmetic is right. No test judges a speed."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -37,6 +39,8 @@ def cells(table):
 
 @pytest.mark.parametrize("name", [name for name in WORKLOADS if not WORKLOADS[name].download])
 def test_each_workload_reports_all_of_its_figures(bench, name):
+    if name == "serve" and not shutil.which("wrk") and not os.environ.get("CI"):
+        pytest.skip("needs the program wrk")
     done, results = bench(name, "--on", "sunglint,pool")
     assert done.returncode == 0, done.stderr
     (figures,) = results[name]["sunglint"]

@@ -4,7 +4,6 @@ The network is written out here because timm needs torchvision, which is tied to
 """
 
 import hashlib
-import os
 import subprocess
 import sys
 
@@ -13,6 +12,7 @@ import numpy as np
 
 IMAGES, BATCH, SIDE = measure.scaled(1_600), 16, 224
 SOURCE, SINK = "photos", "labels"
+MODEL = "timm/resnet18.a1_in1k"
 
 
 def write_photos():
@@ -34,7 +34,7 @@ class Classifier:
     def __init__(self):
         from safetensors.torch import load_file
 
-        self.weights = load_file(os.environ[measure.DOWNLOAD])
+        self.weights = load_file(f"{measure.downloaded(MODEL)}/model.safetensors")
 
     def __call__(self, images):
         import torch

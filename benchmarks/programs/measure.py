@@ -14,7 +14,7 @@ CPUS = 2
 SCALE = "BENCHMARK_SCALE"
 FIGURES_FILE = "BENCHMARK_FIGURES_FILE"
 LAUNCHED_AT = "BENCHMARK_LAUNCHED_AT"
-DOWNLOAD = "BENCHMARK_DOWNLOAD"
+DOWNLOADS = "BENCHMARK_DOWNLOADS"
 
 _SHM_OF_OTHERS = shutil.disk_usage("/dev/shm").used if os.path.isdir("/dev/shm") else 0
 
@@ -25,6 +25,16 @@ def scale():
 
 def scaled(count):
     return max(1, round(count * scale()))
+
+
+def downloaded(model):
+    """The folder into which the runner fetched a model, before it left the network."""
+    return json.loads(os.environ[DOWNLOADS])[model]
+
+
+def since_launch_s():
+    """The seconds since the runner launched Python for this program."""
+    return time.time() - float(os.environ[LAUNCHED_AT])
 
 
 def timed(work, *arguments):
