@@ -9,12 +9,14 @@ from msgspec import Struct
 
 class Definition(Struct, frozen=True):
     name: str
-    kind: Literal["counter", "gauge"]
-    unit: Literal["bytes", "count", "ratio", "seconds"]
+    kind: Literal["counter", "gauge", "histogram"]
+    unit: Literal["bytes", "count", "milliseconds", "percent", "ratio", "seconds"]
     description: str
     tag_keys: tuple[str, ...]
+    boundaries: tuple[float, ...] = ()
+    """A histogram's buckets."""
 
     @property
     def exported_name(self) -> str:
-        """What a Prometheus query calls it."""
+        """What a Prometheus query calls it. A histogram adds "_bucket", "_count" or "_sum"."""
         return f"ray_{self.name}_total" if self.kind == "counter" else f"ray_{self.name}"

@@ -53,7 +53,7 @@ class Reporter:
         _open.add(self)
         threading.Thread(target=self._run, name="sunglint-metrics", daemon=True).start()
 
-    def measure(self, instrument: Instrument, tags: dict[str, str], value: float) -> None:
+    def measure(self, instrument: Instrument, tags: dict[str, str], *values: float) -> None:
         key = (instrument, frozenset(tags.items()))
         with self._changed:
             series = self._changes.get(key)
@@ -66,9 +66,11 @@ class Reporter:
                     series.boundaries = list(instrument.boundaries)
                     series.bucket_counts = [0] * (len(instrument.boundaries) + 1)
                 self._changed.notify()
-            series.value = value if instrument.kind == "gauge" else series.value + value
+            series.value = values[-1] if instrument.kind == "gauge" else series.value + sum(values)
             if instrument.kind == "histogram":
-                series.bucket_counts[bisect.bisect_left(instrument.boundaries, value)] += 1
+                counts, boundaries = series.bucket_counts, instrument.boundaries
+                for value in values:
+                    counts[bisect.bisect_left(boundaries, value)] += 1
 
     def flush(self) -> None:
         with self._reporting:

@@ -13,6 +13,9 @@ class DeploymentID:
     def __repr__(self) -> str:
         return f"Deployment(name={self.name!r}, app={self.app_name!r})"
 
+    def _tags(self) -> dict[str, str]:
+        return {"deployment": self.name, "application": self.app_name}
+
 
 @dataclass(frozen=True)
 class ReplicaID:
@@ -22,6 +25,10 @@ class ReplicaID:
     def __repr__(self) -> str:
         name, app = self.deployment_id.name, self.deployment_id.app_name
         return f"Replica(id={self.unique_id!r}, deployment={name!r}, app={app!r})"
+
+    def _tags(self) -> dict[str, str]:
+        """What marks this replica's metrics and log lines."""
+        return self.deployment_id._tags() | {"replica": self.unique_id}
 
 
 @dataclass(frozen=True)

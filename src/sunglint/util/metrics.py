@@ -45,9 +45,6 @@ class Metric:
             )
         if not name:
             raise ValueError("A metric needs a name.")
-        tag_keys = tag_keys or ()
-        if not isinstance(tag_keys, tuple) or not all(isinstance(key, str) for key in tag_keys):
-            raise TypeError(f"tag_keys must be a tuple of strings, not {tag_keys!r}.")
         self._is_discarded = not re.fullmatch(r"[a-zA-Z_:][a-zA-Z0-9_:]*", name)
         if self._is_discarded:
             warnings.warn(
@@ -56,8 +53,9 @@ class Metric:
                 stacklevel=3,
             )
         self._instrument = Instrument(kind, name, description, tuple(sorted(set(boundaries))))
-        self._tag_keys = tag_keys
+        self._tag_keys = tag_keys or ()
         self._default_tags: dict[str, str] = {}
+        self._check_tag_keys()
 
     @property
     def info(self) -> dict[str, Any]:
@@ -81,6 +79,11 @@ class Metric:
         self._default_tags = dict(default_tags)
         return self
 
+    def _check_tag_keys(self) -> None:
+        keys = self._tag_keys
+        if not isinstance(keys, tuple) or not all(isinstance(key, str) for key in keys):
+            raise TypeError(f"tag_keys must be a tuple of strings, not {keys!r}.")
+
     def _measure(self, value: float, tags: Mapping[str, str] | None) -> None:
         all_tags = self._default_tags
         if tags:
@@ -88,10 +91,7 @@ class Metric:
             all_tags = {**all_tags, **tags}
         if missing := [key for key in self._tag_keys if key not in all_tags]:
             raise ValueError(f"{self._instrument.name} needs a value for: {', '.join(missing)}.")
-        engine, reporter = _connection
-        if engine is not session.current:
-            reporter = _connect()
-        if reporter is not None and not self._is_discarded:
+        if (reporter := _reporter()) is not None and not self._is_discarded:
             reporter.measure(self._instrument, all_tags, float(value))
 
 
@@ -163,6 +163,12 @@ def _check_tags(tags: Mapping[str, str]) -> None:
     for key, value in tags.items():
         if not isinstance(key, str) or not isinstance(value, str):
             raise TypeError(f"Tags and their values must be strings, not {key!r}: {value!r}.")
+
+
+def _reporter() -> Reporter | None:
+    """None if the session has no endpoint."""
+    engine, reporter = _connection
+    return reporter if engine is session.current else _connect()
 
 
 def _connect() -> Reporter | None:
