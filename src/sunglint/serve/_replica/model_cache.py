@@ -118,18 +118,19 @@ class ModelCache:
     async def _settle(self, entry: _Entry) -> None:
         request = current_request.get()
         scope.begin_shared_work(request.route if request else "", entry.model_id)
-        try:
-            async with self._one_load:
+        async with self._one_load:
+            try:
                 if entry.waiters:  # Or else all who wanted it have gone.
                     await self._make_room()
                     await self._run_loader(entry)
-        except asyncio.CancelledError:
-            entry.error = RayServeException(f"Loading the model {entry.model_id!r} was cancelled.")
-        except BaseException as error:
-            entry.error = error
-        if not entry.is_loaded:
-            self.entries.pop(entry.model_id, None)
-        entry.settled.set()
+            except asyncio.CancelledError:
+                entry.error = RayServeException(f"The load of {entry.model_id!r} was cancelled.")
+            except BaseException as error:
+                entry.error = error
+            if not entry.is_loaded:
+                self.entries.pop(entry.model_id, None)
+            # Within the lock, so that the waiters have the model before another load can evict it.
+            entry.settled.set()
         self._changed()
 
     async def _run_loader(self, entry: _Entry) -> None:

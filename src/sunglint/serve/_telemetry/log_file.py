@@ -29,8 +29,7 @@ class LogFile(logging.handlers.RotatingFileHandler):
 
     def shouldRollover(self, record: logging.LogRecord) -> int:
         if not os.path.exists(self.baseFilename):
-            # Another process pruned it, or the user cleared the folder.
-            os.makedirs(os.path.dirname(self.baseFilename), exist_ok=True)
+            # Another process pruned it, or the user's own rotation moved it.
             self.stream.close()
             self.stream = self._open()
         return super().shouldRollover(record)
