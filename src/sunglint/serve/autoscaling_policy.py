@@ -6,8 +6,14 @@ from typing import Any
 
 from sunglint.serve._autoscaling.context import AutoscalingContext
 from sunglint.serve._autoscaling.ray_rule import wanted_by_ray
+from sunglint.serve._autoscaling.windows import TimeStampedValue, merge_windows
 
-__all__ = ["default_autoscaling_policy", "replica_queue_length_autoscaling_policy"]
+__all__ = [
+    "TimeStampedValue",
+    "default_autoscaling_policy",
+    "merge_windows",
+    "replica_queue_length_autoscaling_policy",
+]
 
 
 def replica_queue_length_autoscaling_policy(

@@ -15,8 +15,8 @@ from typing import Any
 import cloudpickle
 
 from sunglint.core.resources import check_amount
-from sunglint.core.spelling import suggestion
 from sunglint.serve._autoscaling.context import AutoscalingContext
+from sunglint.serve._definition.checks import check_count, check_period, refuse_others
 
 __all__ = ["AggregationFunction", "AutoscalingConfig", "AutoscalingContext", "AutoscalingPolicy"]
 
@@ -25,7 +25,6 @@ _RAY_RULE_NAMES = {
     for package in ("ray", "sunglint")
     for function in ("default_autoscaling_policy", "replica_queue_length_autoscaling_policy")
 }
-RAY_RULE = "ray.serve.autoscaling_policy:default_autoscaling_policy"
 
 
 class AggregationFunction(str, Enum):
@@ -44,6 +43,7 @@ class AutoscalingPolicy:
     policy_function: str | None
     policy_kwargs: dict[str, Any]
     _pickled: bytes | None = field(repr=False, compare=False)
+    _sent: bool = field(default=False, repr=False, compare=False)
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class AutoscalingPolicy:
         policy_kwargs: Mapping[str, Any] | None = None,
         **others: Any,
     ) -> None:
-        _refuse_unknown(others, "an autoscaling policy", ("policy_function", "policy_kwargs"))
+        refuse_others(others, "an autoscaling policy", ("policy_function", "policy_kwargs"), {})
         self._pickled = None
         if callable(policy_function):
             named = (
@@ -115,11 +115,12 @@ class AutoscalingPolicy:
         return {"policy_function": self.policy_function, "policy_kwargs": dict(self.policy_kwargs)}
 
     def __getstate__(self) -> dict[str, Any]:
-        # The receiver may lack the module. If this process lacks it, the receiver gets to try.
-        if self._pickled is None and self.is_custom():
+        # The receiver may lack the module. If this process lacks it, the receiver gets to try,
+        # but only when it runs the policy: the controller must not import the user's code.
+        if self._pickled is None and self.is_custom() and not self._sent:
             with contextlib.suppress(ImportError, AttributeError):
                 self._pickled = _pickled_by_value(self.get_policy())
-        return vars(self)
+        return vars(self) | {"_sent": True}
 
 
 def _pickled_by_value(policy: Callable[..., Any]) -> bytes:
@@ -131,25 +132,10 @@ def _pickled_by_value(policy: Callable[..., Any]) -> bytes:
         return bytes(cloudpickle.dumps(policy))
 
 
-def _refuse_unknown(given: Mapping[str, Any], owner: str, valid: Any) -> None:
-    for name in given:
-        if name not in valid:
-            raise TypeError(f"{name!r} is not an option of {owner}. {suggestion(name, valid)}")
-
-
 def _count(value: Any, name: str) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0:
         raise TypeError(f"{name} must be an int, not {value!r}.")
     return int(check_amount(value, name))
-
-
-def _positive(check: Callable[[Any, str], float]) -> Callable[[Any, str], float]:
-    def checked(value: Any, name: str) -> float:
-        if (number := check(value, name)) == 0:
-            raise ValueError(f"{name} must be more than 0.")
-        return number
-
-    return checked
 
 
 def _aggregation(value: Any, name: str) -> AggregationFunction:
@@ -173,24 +159,24 @@ class AutoscalingConfig:
 
     min_replicas: int = _option(_count, 1)
     initial_replicas: int | None = _option(_count)
-    max_replicas: int = _option(_positive(_count), 1)
-    target_ongoing_requests: float = _option(_positive(check_amount), 2.0)
-    metrics_interval_s: float = _option(_positive(check_amount), 10.0)
-    look_back_period_s: float = _option(_positive(check_amount), 30.0)
-    smoothing_factor: float = _option(_positive(check_amount), 1.0)
-    upscale_smoothing_factor: float | None = _option(_positive(check_amount))
-    downscale_smoothing_factor: float | None = _option(_positive(check_amount))
-    upscaling_factor: float | None = _option(_positive(check_amount))
-    downscaling_factor: float | None = _option(_positive(check_amount))
+    max_replicas: int = _option(lambda value, name: check_count(_count(value, name), name), 1)
+    target_ongoing_requests: float = _option(check_period, 2.0)
+    metrics_interval_s: float = _option(check_period, 10.0)
+    look_back_period_s: float = _option(check_period, 30.0)
+    smoothing_factor: float = _option(check_period, 1.0)
+    upscale_smoothing_factor: float | None = _option(check_period)
+    downscale_smoothing_factor: float | None = _option(check_period)
+    upscaling_factor: float | None = _option(check_period)
+    downscaling_factor: float | None = _option(check_period)
     downscale_delay_s: float = _option(check_amount, 600.0)
     downscale_to_zero_delay_s: float | None = _option(check_amount)
     upscale_delay_s: float = _option(check_amount, 30.0)
-    aggregation_function: AggregationFunction = _option(_aggregation, AggregationFunction.MEAN)
-    policy: AutoscalingPolicy = _option(AutoscalingPolicy.of, AutoscalingPolicy())
+    aggregation_function: AggregationFunction = _option(_aggregation, AggregationFunction.MEAN)  # noqa: RUF009
+    policy: AutoscalingPolicy = _option(AutoscalingPolicy.of, AutoscalingPolicy())  # noqa: RUF009
     model_fields_set: frozenset[str] = frozenset()
 
     def __init__(self, **settings: Any) -> None:
-        _refuse_unknown(settings, "autoscaling_config", _OPTIONS)
+        refuse_others(settings, "autoscaling_config", _OPTIONS, {})
         for name in _OPTIONS:
             setattr(self, name, settings.get(name))
         low, first, high = self.min_replicas, self.initial_replicas, self.max_replicas
@@ -203,7 +189,7 @@ class AutoscalingConfig:
             )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        _refuse_unknown({name: value}, "autoscaling_config", _OPTIONS)
+        refuse_others({name: value}, "autoscaling_config", _OPTIONS, {})
         option, given = _OPTIONS[name], self.model_fields_set - {name}
         if value is None:
             value = option.default_factory()

@@ -80,7 +80,7 @@ class RayRule:
         if ready or not size:
             size = self._delay.apply(size, target, now)
         size = bounded(size, config)
-        if size != target or load.ongoing(window_s, "max"):
+        if size != target or load.ongoing(window_s, "mean"):
             again_at = min(now + LOOK_AGAIN_S, self._delay.due_at or math.inf) if ready else None
         else:
             again_at = self._delay.due_at if target > config.min_replicas else None

@@ -1,0 +1,1 @@
+"""Runs autoscaling rules against recorded arrivals, on a simulated clock."""
