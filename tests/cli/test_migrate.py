@@ -126,7 +126,7 @@ f.options(object_store_memory=1).remote(ray.experimental.x)
 rows = ray.data.read_csv("x.csv")
 (rows.map_batches(f, num_cpus=1)
     .to_spark())
-serve.deployment(num_replicas=2, max_replicas_per_node=1)
+serve.deployment(num_replicas="auto", gang_scheduling_config=1)
 importlib.import_module("ray.util")
 ray.get(ray.put(1), timeout=1)
 rows.groupby("key").count().groupby("count()").median()
@@ -148,7 +148,7 @@ def test_each_use_of_what_is_not_supported_is_listed_with_its_line(migrate, tmp_
         "job.py:13: ray.experimental is not supported",
         "job.py:13: the option object_store_memory is not supported",
         "job.py:16: Dataset.to_spark is not supported",
-        "job.py:17: ray.serve.deployment(max_replicas_per_node=...) is not supported",
+        "job.py:17: ray.serve.deployment(gang_scheduling_config=...) is not supported",
         "job.py:18: 'ray.util' names Ray in a string, which is left as it is",
         "job.py:20: GroupedData.median is not supported",
     ]

@@ -48,6 +48,8 @@ MOVED_PACKAGES = {
     "ray.data.preprocessors.transformer": "sunglint.data.preprocessors",
     "ray.data.preprocessors.vectorizer": "sunglint.data.preprocessors",
     "ray.data.read_api": "sunglint.data",
+    "ray.serve._private.common": "sunglint.serve.config",
+    "ray.serve._private": "sunglint.serve",
     "ray.train.v2._internal.execution.callback": "sunglint.train.callback",
     "ray.train.v2._internal.execution.context": "sunglint.train.callback",
     "ray.train.v2._internal.execution.controller.state": "sunglint.train.callback",

@@ -1,13 +1,17 @@
 """Serves classes and functions over HTTP and through handles, with Ray Serve's API."""
 
+# The extra is checked before anything that needs it is imported.
+# ruff: noqa: E402
+
+import importlib
 from typing import TYPE_CHECKING
 
 from sunglint.core.extras import require_extra
 
-require_extra("serve", "starlette", "uvicorn", "uvloop", "httptools")
+require_extra("serve", "starlette", "uvicorn", "uvloop", "httptools", "websockets")
 
-from sunglint.serve import batching, config, context, exceptions, handle, metrics, multiplex, schema  # noqa: E402  # noqa: E402
-from sunglint.serve._api import (  # noqa: E402
+from sunglint.serve import batching, config, context, exceptions, handle, metrics, multiplex, schema
+from sunglint.serve._api import (
     delete,
     get_app_handle,
     get_deployment_handle,
@@ -16,11 +20,12 @@ from sunglint.serve._api import (  # noqa: E402
     start,
     status,
 )
-from sunglint.serve._definition.deployment import Application, Deployment, deployment  # noqa: E402
-from sunglint.serve.batching import batch  # noqa: E402
-from sunglint.serve.config import HTTPOptions  # noqa: E402
-from sunglint.serve.context import get_replica_context  # noqa: E402
-from sunglint.serve.multiplex import get_multiplexed_model_id, multiplexed  # noqa: E402
+from sunglint.serve._definition.ingress import ingress
+from sunglint.serve.batching import batch
+from sunglint.serve.config import HTTPOptions
+from sunglint.serve.context import get_replica_context
+from sunglint.serve.deployment import Application, Deployment, deployment
+from sunglint.serve.multiplex import get_multiplexed_model_id, multiplexed
 
 __all__ = [
     "Application",
@@ -38,6 +43,7 @@ __all__ = [
     "get_multiplexed_model_id",
     "get_replica_context",
     "handle",
+    "ingress",
     "metrics",
     "multiplex",
     "multiplexed",
@@ -51,6 +57,8 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name in ("api", "autoscaling_policy"):
+            return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(
             f"Sunglint does not provide serve.{name}. docs/serve.md lists what it does."
         )

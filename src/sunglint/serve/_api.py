@@ -12,14 +12,13 @@ from sunglint.core.actor_handle import kill
 from sunglint.core.objects import get, wait
 from sunglint.core.spelling import suggestion
 from sunglint.exceptions import RayActorError
-from sunglint.serve._definition.build import build
-from sunglint.serve._definition.deployment import Application, Deployment
-from sunglint.serve._definition.options import (
-    check_logging,
+from sunglint.serve._definition.build import Builder
+from sunglint.serve._definition.checks import (
     check_name,
     check_route_prefix,
     refuse_others,
 )
+from sunglint.serve._definition.deployment import Application, Deployment
 from sunglint.serve._routing import client as _client
 from sunglint.serve._routing.table import AppRoutes, Destination
 from sunglint.serve.config import HTTPOptions, ProxyLocation
@@ -43,7 +42,6 @@ def start(
     unsupported = dict.fromkeys(("grpc_options", "tracing_config", "controller_options"))
     valid = ("proxy_location", "http_options", "logging_config")
     refuse_others(others, "serve.start()", valid, unsupported | {"detached": True})
-    check_logging(logging_config, "logging_config")
     if isinstance(http_options, Mapping):
         http_options = HTTPOptions(**http_options)
     elif not isinstance(http_options, HTTPOptions | None):
@@ -85,10 +83,9 @@ def run(
         raise TypeError(f"serve.run() takes an application, not {target!r}.{hint}")
     check_name(name, "name")
     check_route_prefix(route_prefix)
-    check_logging(logging_config, "logging_config")
     client = _client.connect(start=True)
     assert client is not None
-    spec = build(target, name, route_prefix, client.engine.identity().environment)
+    spec = Builder(name, route_prefix, client.engine.identity().environment).build(target)
     if route_prefix is not None:
         _start_http(HTTPOptions(), only_if_unset=True)
     ended = client.controller.deploy.remote(spec)

@@ -7,6 +7,7 @@ datasets through the calls that return them.
 from __future__ import annotations
 
 import ast
+import dataclasses
 import importlib
 import inspect
 import sys
@@ -21,7 +22,7 @@ from sunglint.core.ray_alias import sunglint_name
 
 # Calls that take the name of a module, or of something in one, as text.
 _TAKE_NAMES = frozenset({"import_module", "__import__", "importorskip", "patch", "find_spec"})
-_REFUSED_VALUES = {"num_returns": "dynamic", "num_replicas": "auto", "include_dashboard": True}
+_REFUSED_VALUES = {"num_returns": "dynamic", "include_dashboard": True}
 # Sunglint's functions gather under these names the arguments of Ray's that they do not act on.
 _LEFTOVERS = ("others", "unsupported")
 
@@ -189,6 +190,8 @@ def _accepted_keywords(function: Any) -> set[str] | None:
         "deployment",
     ):
         return {*parameters, *sys.modules["sunglint.serve._definition.options"].OPTIONS}
+    if dataclasses.is_dataclass(function) and function.__module__.startswith("sunglint.serve"):
+        return {each.name for each in dataclasses.fields(function)}
     return set(parameters) if rest is None or rest in _LEFTOVERS else None
 
 

@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from sunglint.core import pickling, ray_alias
-from sunglint.core.environment import as_dict
+from sunglint.core.environment import as_dict, overlay
 from sunglint.core.options import Kind, Options
 from sunglint.core.specs import Environment
-from sunglint.serve._definition.deployment import Application
+from sunglint.serve._autoscaling.config import first_size
+from sunglint.serve._definition.deployment import Application, Deployment
+from sunglint.serve._definition.settings import LoggingConfig
 from sunglint.serve._definition.specs import AppSpec, DeploymentSpec
 from sunglint.serve._routing.table import Destination
+from sunglint.serve.batching import _shortfalls
 from sunglint.serve.handle import DeploymentHandle
+
+_PASSED_ON = (
+    *("autoscaling_config", "max_ongoing_requests", "max_queued_requests", "backpressure_config"),
+    *("health_check_period_s", "health_check_timeout_s", "graceful_shutdown_timeout_s"),
+    *("max_constructor_retry_count", "rolling_update_percentage", "max_surge_percent"),
+    "max_replicas_per_node",
+)
 
 
 class _BindingPickler(pickling.Pickler):
@@ -24,61 +38,123 @@ class _BindingPickler(pickling.Pickler):
     def __init__(self, file: io.BytesIO, bind: Callable[[Application], Destination]) -> None:
         super().__init__(file)
         self._bind = bind
+        self.error_of_child: Exception | None = None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Application):
-            return DeploymentHandle, (self._bind(value),)
+            try:
+                return DeploymentHandle, (self._bind(value),)
+            except Exception as error:
+                self.error_of_child = error
+                raise
         return super().reducer_override(value)
 
 
-def build(
-    root: Application, name: str, route_prefix: str | None, inherited: Environment
-) -> AppSpec:
-    version = os.urandom(6).hex()
-    names: dict[Application, str] = {}
-    specs: dict[Application, DeploymentSpec] = {}
+@dataclass
+class Builder:
+    """Builds one application, with the settings that it has beside its deployments' own."""
 
-    def add(application: Application) -> None:
-        deployment = application._deployment
+    name: str
+    route_prefix: str | None
+    environment: Environment = field(default_factory=Environment)
+    """What each deployment's own `runtime_env` is laid over."""
+    logging_config: LoggingConfig | None = None
+    external_scaler_enabled: bool = False
+    overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Options that replace those in the code, by deployment."""
+    code_version: str = ""
+    """Left empty, it is new, and so every replica is."""
+    deployments: dict[str, Deployment] = field(default_factory=dict, init=False)
+    """What `build` found, by the names that it gave them, with the overrides applied."""
+    _names: dict[Application, str] = field(default_factory=dict, init=False)
+    _specs: dict[Application, DeploymentSpec] = field(default_factory=dict, init=False)
+
+    def build(self, root: Application) -> AppSpec:
+        version = os.urandom(6).hex()
+        self.code_version = self.code_version or version
+        self._add(root)
+        return AppSpec(
+            self.name,
+            version,
+            self.route_prefix,
+            tuple(self._specs.values()),
+            import_paths=tuple(os.path.abspath(path) for path in sys.path if is_users(path)),
+            alias_ray=ray_alias.is_installed(),
+            code_version=self.code_version,
+            external_scaler_enabled=self.external_scaler_enabled,
+        )
+
+    def warnings(self) -> list[str]:
+        """What is allowed in the application that was built, but is unlikely to be meant."""
+        return [
+            warning
+            for name, each in self.deployments.items()
+            for warning in _shortfalls(name, each.func_or_class, each.max_ongoing_requests)
+        ]
+
+    def _add(self, application: Application) -> None:
+        bound = application._bound_deployment
+        name = self._names[application] = _unused(bound.name, set(self._names.values()))
+        deployment = bound.options(**{**self.overrides.get(name, {}), "name": name})
+        if self.external_scaler_enabled and deployment.autoscaling_config is not None:
+            raise ValueError(
+                f"Deployment {name!r} autoscales, so its application cannot have "
+                "external_scaler_enabled. Choose one of the two."
+            )
         calls = set()
 
         def bind(child: Application) -> Destination:
-            if child not in names:
-                add(child)
+            if child not in self._names:
+                self._add(child)
             # One that is still being built is a global that a class mentions, not a dependency.
-            if child in specs:
-                calls.add(names[child])
-            return Destination(name, names[child], version)
+            if child in self._specs:
+                calls.add(self._names[child])
+            return Destination(self.name, self._names[child], self.code_version)
 
-        names[application] = _unused(deployment.name, set(names.values()))
-        code = io.BytesIO()
-        arguments = application._args, application._kwargs, deployment.user_config
-        try:
-            _BindingPickler(code, bind).dump((deployment.func_or_class, *arguments))
-        except Exception as error:
-            raise TypeError(
-                f"Deployment {deployment.name!r} or its arguments cannot be pickled: {error}\n"
-                "Create such objects in the constructor."
-            ) from error
-        actor_options = _with_environment(deployment.ray_actor_options, inherited)
-        specs[application] = DeploymentSpec(
-            name=names[application],
-            code=code.getvalue(),
-            num_replicas=deployment.num_replicas,
-            max_ongoing_requests=deployment.max_ongoing_requests,
-            actor_options=actor_options,
-            placement=Options().updated(Kind.ACTOR, actor_options).placed(1)["placement"],
-            calls=frozenset(calls),
-            health_check_period_s=deployment.health_check_period_s,
-            health_check_timeout_s=deployment.health_check_timeout_s,
-            graceful_shutdown_timeout_s=deployment.graceful_shutdown_timeout_s,
+        def pickled(value: Any) -> bytes:
+            file = io.BytesIO()
+            pickler = _BindingPickler(file, bind)
+            try:
+                pickler.dump(value)
+            except Exception as error:
+                if error is pickler.error_of_child:
+                    raise
+                raise TypeError(
+                    f"Deployment {name!r} or its arguments cannot be pickled: {error}\n"
+                    "Create such objects in the constructor."
+                ) from error
+            return file.getvalue()
+
+        code = pickled((bound.func_or_class, bound.init_args, bound.init_kwargs))
+        user_config = None if deployment.user_config is None else pickled(deployment.user_config)
+        self._specs[application] = self._spec(deployment, code, user_config, frozenset(calls))
+        self.deployments[name] = deployment
+
+    def _spec(
+        self, deployment: Deployment, code: bytes, user_config: bytes | None, calls: frozenset[str]
+    ) -> DeploymentSpec:
+        checked = Options().updated(Kind.ACTOR, deployment.ray_actor_options)
+        # Paths are resolved here, while they mean what the program's author meant.
+        environment = overlay(self.environment, checked["runtime_env"])
+        placement = checked.placed(1)["placement"]
+        scaling = deployment.autoscaling_config
+        return DeploymentSpec(
+            name=deployment.name,
+            code=code,
+            code_version=digest(self.code_version, sorted(calls), placement, environment),
+            user_config=user_config,
+            num_replicas=deployment.num_replicas if scaling is None else first_size(scaling),
+            logging_config=deployment.logging_config or self.logging_config,
+            actor_options=deployment.ray_actor_options | {"runtime_env": as_dict(environment)},
+            placement=placement,
+            calls=calls,
+            **{name: getattr(deployment, name) for name in _PASSED_ON},
         )
 
-    add(root)
-    import_paths = tuple(os.path.abspath(path) for path in sys.path if _is_users(path))
-    return AppSpec(
-        name, version, route_prefix, tuple(specs.values()), import_paths, ray_alias.is_installed()
-    )
+
+def digest(*values: Any) -> str:
+    """A version that is the same in every process for equal values of plain data."""
+    return hashlib.sha256(msgspec.msgpack.encode(values, order="deterministic")).hexdigest()[:12]
 
 
 def _unused(name: str, taken: set[str]) -> str:
@@ -86,14 +162,7 @@ def _unused(name: str, taken: set[str]) -> str:
     return next(candidate for candidate in candidates if candidate not in taken)
 
 
-def _is_users(path: Any) -> bool:
+def is_users(path: Any) -> bool:
+    """Whether a path lies outside Python's own folders and those of installed packages."""
     own = tuple(os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
     return isinstance(path, str) and not path.startswith(own)
-
-
-def _with_environment(options: dict[str, Any], inherited: Environment) -> dict[str, Any]:
-    """Add this program's `env_vars`, and resolve paths while they mean what its author meant."""
-    environment = as_dict(Options().updated(Kind.ACTOR, options)["runtime_env"])
-    if variables := dict(inherited.env_vars) | environment.get("env_vars", {}):
-        environment["env_vars"] = variables
-    return options | {"runtime_env": environment}

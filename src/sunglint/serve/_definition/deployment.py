@@ -7,35 +7,54 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, overload
 
-from sunglint.serve._definition.options import DEFAULTS, OPTIONS, updated
+from sunglint.serve._definition.options import OPTIONS, updated
 
 
 class Deployment:
     """A class or function with its options, each of which can be read as an attribute."""
 
-    def __init__(self, func_or_class: Callable[..., Any], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        func_or_class: Callable[..., Any],
+        options: Mapping[str, Any],
+        init_args: tuple[Any, ...] = (),
+        init_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not callable(func_or_class) or not hasattr(func_or_class, "__name__"):
+            raise TypeError(
+                f"@serve.deployment takes a class or a function, not {func_or_class!r}."
+            )
         self.func_or_class = func_or_class
-        self.name: str = options["name"] or func_or_class.__name__
+        self.name: str = options.get("name") or func_or_class.__name__
+        self.init_args = init_args
+        self.init_kwargs = dict(init_kwargs or {})
         self._options = options
-        if options["user_config"] is not None and not hasattr(func_or_class, "reconfigure"):
+        if "user_config" in options and not hasattr(func_or_class, "reconfigure"):
             raise ValueError(
                 f"{self.name} has a user_config, so it must be a class with a reconfigure method."
             )
 
-    def options(self, **options: Any) -> Deployment:
+    def options(
+        self, func_or_class: Callable[..., Any] | None = None, **options: Any
+    ) -> Deployment:
         """The same deployment, with these options laid over its own."""
-        return Deployment(self.func_or_class, updated(self._options, options))
+        return Deployment(
+            func_or_class or self.func_or_class,
+            updated(self._options, options),
+            self.init_args,
+            self.init_kwargs,
+        )
 
     def bind(self, *args: Any, **kwargs: Any) -> Application:
         """Give the constructor its arguments. Applications among them arrive as handles."""
         if (args or kwargs) and not inspect.isclass(self.func_or_class):
             raise ValueError(f"{self.name} is a function, so bind() takes no arguments.")
-        return Application(self, args, kwargs)
+        return Application(Deployment(self.func_or_class, self._options, args, kwargs))
 
     def __getattr__(self, name: str) -> Any:
         if name not in OPTIONS or "_options" not in vars(self):
             raise AttributeError(f"A Deployment has no attribute {name!r}.")
-        return copy.copy(self._options[name])
+        return copy.copy(self._options.get(name, OPTIONS[name].default))
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(
@@ -55,15 +74,11 @@ class Deployment:
 class Application:
     """A deployment with its arguments. Run it, or bind it into another."""
 
-    def __init__(
-        self, deployment: Deployment, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        self._deployment = deployment
-        self._args = args
-        self._kwargs = kwargs
+    def __init__(self, bound_deployment: Deployment) -> None:
+        self._bound_deployment = bound_deployment
 
     def __repr__(self) -> str:
-        return f"Application({self._deployment.name!r})"
+        return f"Application({self._bound_deployment.name!r})"
 
 
 @overload
@@ -74,13 +89,9 @@ def deployment(
 ) -> Callable[[Callable[..., Any]], Deployment]: ...
 def deployment(_func_or_class: Any = None, **options: Any) -> Any:
     """Make a class or function a deployment. docs/serve.md lists the options."""
-    checked = updated(DEFAULTS, options)
+    checked = updated({}, options)
 
     def decorate(func_or_class: Callable[..., Any]) -> Deployment:
-        if not callable(func_or_class) or not hasattr(func_or_class, "__name__"):
-            raise TypeError(
-                f"@serve.deployment takes a class or a function, not {func_or_class!r}."
-            )
         return Deployment(func_or_class, checked)
 
     return decorate if _func_or_class is None else decorate(_func_or_class)

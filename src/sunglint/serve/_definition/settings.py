@@ -15,6 +15,7 @@ from sunglint.serve._definition.checks import (
     check_count,
     check_flag,
     check_int,
+    check_mapping,
     check_name,
     check_period,
     check_text,
@@ -38,6 +39,16 @@ class ProxyLocation(str, Enum):
 class EncodingType(str, Enum):
     TEXT = "TEXT"
     JSON = "JSON"
+
+
+def check_proxy_location(value: Any, name: str = "proxy_location") -> ProxyLocation:
+    return ProxyLocation(one_of(*(each.value for each in ProxyLocation))(value, name))
+
+
+def check_grpc_is_off(value: Any, name: str) -> None:
+    """Files that Ray wrote have these options, but without a servicer they open no port."""
+    idle = ("port", "enable_reflection", "request_timeout_s")
+    refuse_others(check_mapping(value, name), name, idle, {"grpc_servicer_functions": []})
 
 
 def _setting(check: Check, default: Any = None, *, secret: bool = False) -> Any:
@@ -114,6 +125,8 @@ class HTTPOptions(Settings):
     """How long a client may take over a request's line and headers."""
     request_body_timeout_s: float = _setting(check_period, 60.0)
     """How long a client may pause within a request's body."""
+    response_write_timeout_s: float = _setting(check_period, 300.0)
+    """How long a client may leave a reply unread."""
 
     def __init__(self, **given: Any) -> None:
         super().__init__(**given)

@@ -1,0 +1,1 @@
+"""Ray Serve's YAML files: reading and checking one, importing its applications, deploying them."""
