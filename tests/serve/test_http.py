@@ -116,9 +116,9 @@ def test_an_error_is_a_500_whose_request_id_finds_the_traceback_in_the_log(web, 
 
     serve.run(broken.bind())
     reply, log = web.get("/"), []
-    assert (reply.status_code, reply.text) == (500, "Internal Server Error")
+    assert (reply.status_code, "secret" in reply.text) == (500, False)
     request_id = reply.headers["x-request-id"]
-    assert uuid.UUID(request_id).version == 4
+    assert (uuid.UUID(request_id).version, request_id in reply.text) == (4, True)
     eventually(lambda: log.extend(capfd.readouterr()) or "ValueError: a secret" in "".join(log))
     assert request_id in "".join(log)
 

@@ -1,257 +1,217 @@
-"""The ingress's ASGI application: finds a request's route, and relays it to a replica and back."""
+"""The ingress's ASGI application: finds a request's route, and sees the request to its end."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import email.utils
-import functools
 import json
 import logging
-import time
-from collections import deque
-from collections.abc import Awaitable, Callable
-from typing import Any
+import urllib.parse
+from typing import NamedTuple
 
-from sunglint.serve._routing import wire
-from sunglint.serve._routing.http_messages import HttpCall, HttpPart
-from sunglint.serve._routing.loop_thread import spawn
-from sunglint.serve._routing.request_context import new_request_id
-from sunglint.serve._routing.router import Call, Router, Routers, next_call_id
+from starlette.types import Receive, Scope, Send
+
+from sunglint.serve._definition.settings import HTTPOptions
+from sunglint.serve._ingress import http_relay
+from sunglint.serve._ingress.connection import (
+    CONNECTION,
+    HEAD_TOO_LARGE,
+    HttpConnection,
+    head_too_large,
+)
+from sunglint.serve._ingress.exchange import Exchange
+from sunglint.serve._ingress.http_relay import BrokenOff, Refusal
+from sunglint.serve._ingress.uploads import Uploads
+from sunglint.serve._ingress.websocket_relay import SocketExchange
+from sunglint.serve._routing.http_errors import CLIENT_LEFT, Answer, answer, answer_for
+from sunglint.serve._routing.router import Routers
 from sunglint.serve._routing.table import Destination, Table
-from sunglint.serve.exceptions import DeploymentUnavailableError
+from sunglint.serve._telemetry.ingress import IngressTelemetry
 
 logger = logging.getLogger("sunglint.serve")
 
-Receive = Callable[[], Awaitable[Any]]
-Send = Callable[[Any], Awaitable[None]]
-
-_REQUEST_ID = b"x-request-id"
-_OWN_HEADERS = (_REQUEST_ID, b"date")
-_TEXT = b"text/plain; charset=utf-8"
-_LINGER_S = 10.0
-_WATCH_AFTER_S = 0.05
-"""Watching for a client's departure takes a task, which most quick requests are spared."""
+_OWN_PATHS = ("/-/healthz", "/-/routes")
 
 
-class ClientLeft(Exception):
-    pass
-
-
-class Exchange(Call):
-    """One HTTP request, with the parts of its reply that the client has yet to take."""
-
-    __slots__ = ("_arrival", "_parts", "watcher")
-
-    def __init__(self, request: HttpCall) -> None:
-        super().__init__(request, len(request.body))
-        self._parts: deque[HttpPart | Exception] = deque()
-        self._arrival: asyncio.Future[None] | None = None
-        self.watcher: asyncio.Task[None] | None = None
-
-    def on_reply(self, reply: HttpPart | Exception) -> None:
-        self._parts.append(reply)
-        if self._arrival is not None and not self._arrival.done():
-            self._arrival.set_result(None)
-
-    def on_error(self, error: Exception) -> None:
-        self.on_reply(error)
-
-    async def next_part(self) -> HttpPart | Exception:
-        if not self._parts:
-            self._arrival = asyncio.get_running_loop().create_future()
-            await self._arrival
-        return self._parts.popleft()
-
-    def watch(self, receive: Receive) -> None:
-        self.watcher = spawn(self._until_disconnect(receive))
-
-    async def _until_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._parts.clear()
-        self.on_reply(ClientLeft())
+class Route(NamedTuple):
+    prefix: str
+    destination: Destination
+    deployment: str
+    uploads: Uploads
 
 
 class Gateway:
-    def __init__(self, node_id: str, max_body_bytes: int) -> None:
+    def __init__(self, node_id: str, options: HTTPOptions, table: Table) -> None:
         self._loop = asyncio.get_running_loop()
+        self._options = options
+        self._root_path = options.root_path.rstrip("/")
         self._routers = Routers(node_id)
-        self._max_body_bytes = max_body_bytes
-        self._routes: dict[str, Destination] = {}
+        self._routes: dict[str, Route] = {}
         self._longest_prefix = 0
-        self._unwatched: dict[Exchange, Receive] = {}
-        self._watch_timer: asyncio.TimerHandle | None = None
+        self._sockets: set[SocketExchange] = set()
+        self._draining = False
+        self.telemetry = IngressTelemetry(table.logging_config)
+        self.apply(table)
 
     def apply(self, table: Table) -> None:
-        if self._routers.apply(table):
-            self._routes = {
-                app.route_prefix: Destination(name)
-                for name, app in table.apps.items()
-                if app.route_prefix is not None
-            }
-            self._longest_prefix = max(map(len, self._routes), default=0)
-
-    async def __call__(self, scope: dict[str, Any], receive: Receive, send: Send) -> None:
-        headers, request_id, declared = list(scope["headers"]), b"", 0
-        for name, value in headers:
-            if name == _REQUEST_ID:
-                request_id = value
-            elif name == b"content-length":
-                declared = int(value)
-        if not request_id:
-            request_id = new_request_id().encode()
-            headers.append((_REQUEST_ID, request_id))
-        path = scope["path"]
-        if path == "/-/healthz":
-            return await _answer(send, request_id, 200, "success")
-        if path == "/-/routes":
-            routes = json.dumps({prefix: each.app for prefix, each in self._routes.items()})
-            return await _answer(send, request_id, 200, routes, b"application/json")
-        prefix = self._match(path)
-        if prefix is None:
-            text = f"No application serves the path {path!r}. /-/routes lists the routes."
-            return await _refuse(receive, send, request_id, 404, text)
-        destination, limit = self._routes[prefix], self._max_body_bytes
-        try:
-            body, more = (None, True) if declared > limit else await _read(receive, limit)
-        except ClientLeft:
-            return None
-        if body is None:
-            text = (
-                f"The request's body is over the limit of {limit} bytes, "
-                "which is set by max_request_body_bytes in http_options."
+        before = self._routers.table
+        if not self._routers.apply(table):
+            return
+        if table.logging_config != before.logging_config:
+            self.telemetry.configure(table.logging_config)
+        uploads = {route.destination.app: route.uploads for route in self._routes.values()}
+        self._routes = {
+            app.route_prefix: Route(
+                app.route_prefix,
+                Destination(name),
+                app.ingress or "",
+                uploads.get(name) or Uploads(2 * self._options.max_request_body_bytes),
             )
-            return await _refuse(receive if more else None, send, request_id, 413, text)
-        request = HttpCall(
-            next_call_id(),
-            request_id.decode("latin-1"),
-            prefix,
-            "",
-            "",
-            scope["method"],
-            scope["http_version"],
-            "" if prefix == "/" else prefix,
-            path,
-            scope["raw_path"],
-            scope["query_string"],
-            headers,
-            scope["client"],
-            scope["server"],
-            body,
-        )
-        router = self._routers[destination]
-        return await self._relay(router, Exchange(request), request_id, receive, send)
+            for name, app in table.apps.items()
+            if app.route_prefix is not None
+        }
+        self._longest_prefix = max(map(len, self._routes), default=0)
+        for socket in self._sockets:
+            if socket.link is not None and not socket.link.wanted:
+                socket.drain()
 
-    def _match(self, path: str) -> str | None:
-        """The longest prefix that is whole segments of `path`."""
+    def drain(self) -> None:
+        """Tell load balancers to look elsewhere, and WebSockets to close."""
+        self._draining = True
+        for socket in self._sockets:
+            socket.drain()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, connection, path = self.telemetry.began(), scope.pop(CONNECTION), scope["path"]
+        route = None if path in _OWN_PATHS else self._match(path)
+        if scope["type"] == "http":
+            exchange = Exchange(scope, self._options.request_timeout_s)
+        else:
+            exchange = SocketExchange(scope)
+        connection.on_lost = exchange.on_client_lost
+        try:
+            if HEAD_TOO_LARGE in scope:
+                reply: Answer | None = head_too_large(self._options)
+            elif route is None:
+                reply = self._own_answer(path)
+            elif connection.lost:
+                reply = answer(CLIENT_LEFT, "")
+            else:
+                reply = await self._serve(exchange, route, connection, receive, send)
+            connection.on_lost = exchange.task = None
+            if reply is None:
+                return
+            if isinstance(exchange, SocketExchange):
+                await exchange.refuse(reply, send)
+            elif exchange.begun or connection.gone:
+                connection.break_off()
+            else:
+                unread = None if connection.has_whole_body else receive
+                await http_relay.send_answer(exchange, reply, send, unread)
+        finally:
+            request = exchange.request
+            self.telemetry.ended(
+                started,
+                request.request_id,
+                request.method,
+                path,
+                request.route,
+                route.destination.app if route else "",
+                route.deployment if route else "",
+                exchange.status,
+            )
+
+    def _match(self, path: str) -> Route | None:
+        """The route with the longest prefix that is whole segments of `path`."""
         prefix = path[: self._longest_prefix + 1]
         while prefix:
             if prefix in self._routes:
-                return prefix
+                return self._routes[prefix]
             prefix = prefix.rpartition("/")[0]
-        return "/" if "/" in self._routes else None
+        return self._routes.get("/")
 
-    def _watch_clients(self) -> None:
-        unwatched, self._unwatched, self._watch_timer = self._unwatched, {}, None
-        for exchange, receive in unwatched.items():
-            exchange.watch(receive)
+    def _own_answer(self, path: str) -> Answer:
+        if path not in _OWN_PATHS:
+            return answer(404, "No application serves this path. /-/routes lists the routes.")
+        if self._draining:
+            return answer(503, "This node is draining.")
+        if path == "/-/healthz":
+            return answer(200, "success")
+        apps = {prefix: route.destination.app for prefix, route in self._routes.items()}
+        return answer(200, json.dumps(apps), b"application/json")
 
-    async def _relay(
-        self, router: Router, exchange: Exchange, request_id: bytes, receive: Receive, send: Send
-    ) -> None:
-        self._unwatched[exchange] = receive
-        if self._watch_timer is None:
-            self._watch_timer = self._loop.call_later(_WATCH_AFTER_S, self._watch_clients)
-        router.submit(exchange)
-        begun = False
+    async def _serve(
+        self,
+        exchange: Exchange,
+        route: Route,
+        connection: HttpConnection,
+        receive: Receive,
+        send: Send,
+    ) -> Answer | None:
+        """Relay the request and its reply. If that fails, return what to answer in its place."""
+        request, timer, router, ended = exchange.request, None, None, False
+        request.route = route.prefix
+        request.root_path = self._root_path + ("" if route.prefix == "/" else route.prefix)
+        if self._root_path:
+            request.path = self._root_path + request.path
+            request.raw_path = urllib.parse.quote(self._root_path).encode() + request.raw_path
+        if exchange.timeout_s is not None:
+            text = f"Request {request.request_id} timed out after {exchange.timeout_s:g} s."
+            timer = self._loop.call_later(exchange.timeout_s, exchange.interrupt, 408, text)
         try:
-            while not isinstance(part := await exchange.next_part(), Exception):
-                if not begun:
-                    begun = True
-                    headers = [each for each in part.headers if each[0] not in _OWN_HEADERS]
-                    headers += (_REQUEST_ID, request_id), _date(int(time.time()))
-                    await send(
-                        {"type": "http.response.start", "status": part.status, "headers": headers}
-                    )
-                if not part.more and not part.complete:
-                    return  # The server then drops the connection, so the client knows.
-                more = not part.complete
-                await send({"type": "http.response.body", "body": part.body, "more_body": more})
-                if part.complete:
-                    return
-                if exchange.link is not None:
-                    exchange.link.send(wire.Taken(part.call_id, 1, len(part.body)))
-        except BaseException:
-            router.cancel(exchange)
-            raise
+            if exchange.body_bytes != 0 and not isinstance(exchange, SocketExchange):
+                request.body = await self._read(exchange, route, connection, receive)
+                exchange.size = len(request.body)
+            router = self._routers[route.destination]
+            router.submit(exchange)
+            if isinstance(exchange, SocketExchange):
+                await self._relay_socket(exchange, receive, send)
+                ended = True
+            else:
+                ended = await http_relay.relay(exchange, send)
+            return None
+        except (Exception, asyncio.CancelledError) as error:
+            return self._answer_for(exchange, error)
         finally:
-            self._unwatched.pop(exchange, None)
-            if exchange.watcher is not None:
-                exchange.watcher.cancel()
-        if isinstance(part, ClientLeft):
-            router.cancel(exchange)
-        elif isinstance(part, DeploymentUnavailableError):
-            text = f"The {router.destination} is unavailable. serve.status() says why."
-            await _answer(send, request_id, 503, text)
+            if timer is not None:
+                timer.cancel()
+            if router is not None and not ended:
+                router.cancel(exchange)
+            if exchange.uploads is not None:
+                exchange.uploads.release(exchange)
+                exchange.uploads = None
+
+    async def _read(
+        self, exchange: Exchange, route: Route, connection: HttpConnection, receive: Receive
+    ) -> bytes:
+        http_relay.check_length(exchange.body_bytes or 0, self._options)
+        if connection.has_whole_body:
+            body: bytes = (await receive())["body"]
+            http_relay.check_length(len(body), self._options)
+            return body
+        if refusal := getattr(self._routers[route.destination], "refusal", lambda: None)():
+            raise refusal
+        return await http_relay.read_body(exchange, receive, route.uploads, self._options)
+
+    async def _relay_socket(self, socket: SocketExchange, receive: Receive, send: Send) -> None:
+        self._sockets.add(socket)
+        try:
+            if self._draining:
+                socket.drain()
+            await socket.relay(receive, send)
+        finally:
+            self._sockets.remove(socket)
+
+    def _answer_for(self, exchange: Exchange, error: BaseException) -> Answer:
+        error.__traceback__ = None  # It holds what was read of the body, in a cycle.
+        if isinstance(error, Refusal):
+            return error.answer
+        if isinstance(error, BrokenOff):
+            return answer(exchange.status, "")
+        if isinstance(error, asyncio.CancelledError):
+            reply = exchange.interrupted or answer(503, "The ingress has stopped.")
         else:
-            logger.error("Request %r: %s", exchange.request.request_id, part)
-            if not begun:
-                await _answer(send, request_id, 500, "Internal Server Error")
-
-
-@functools.lru_cache(maxsize=1)
-def _date(second: int) -> tuple[bytes, bytes]:
-    # The server would keep this header current with a timer, even when idle.
-    return b"date", email.utils.formatdate(second, usegmt=True).encode()
-
-
-async def _read(receive: Receive, limit: int) -> tuple[bytes | None, bool]:
-    """The whole body, or None if it is too big; and whether some of it is unread.
-
-    A request goes to a replica only when it is whole, so that a slow client holds no slot.
-    """
-    chunks, size, more = [], 0, True
-    while more:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise ClientLeft
-        chunks.append(message["body"])
-        size, more = size + len(chunks[-1]), message.get("more_body", False)
-        if size > limit:
-            return None, more
-    return b"".join(chunks), False
-
-
-async def _refuse(
-    receive: Receive | None, send: Send, request_id: bytes, status: int, text: str
-) -> None:
-    """Answer at once, then discard the rest of the body.
-
-    Many clients read nothing until they have sent it all, and would see only a broken pipe.
-    """
-
-    async def discard(receive: Receive) -> None:
-        while (await receive()).get("more_body"):
-            pass
-
-    await _answer(send, request_id, status, text, more=True)
-    if receive is not None:
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(discard(receive), _LINGER_S)
-    await send({"type": "http.response.body", "body": b""})
-
-
-async def _answer(
-    send: Send, request_id: bytes, status: int, text: str, kind: bytes = _TEXT, more: bool = False
-) -> None:
-    body = text.encode()
-    headers = [
-        (b"content-type", kind),
-        (b"content-length", b"%d" % len(body)),
-        (b"x-content-type-options", b"nosniff"),
-        (_REQUEST_ID, request_id),
-        _date(int(time.time())),
-    ]
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": body, "more_body": more})
+            reply = answer_for(error, exchange.request.request_id)
+            if reply.status == 500:
+                logger.error("Request %s: %s", exchange.request.request_id, error)
+        exchange.status = reply.status
+        return reply

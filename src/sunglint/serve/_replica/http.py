@@ -1,4 +1,4 @@
-"""HTTP inside a replica: the Starlette request that a handler gets, and the reply to its value."""
+"""HTTP inside a replica: the request that a handler gets, and the reply to its value."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ import datetime
 import decimal
 import enum
 import json
+import math
 import pathlib
 import re
 import uuid
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
-from starlette.requests import Request
+import anyio
+from starlette.types import Message, Scope
 
 from sunglint.serve._routing.http_messages import Headers, HttpCall
 
@@ -26,36 +28,37 @@ _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 class Body:
     """An ASGI `receive` over a body that has all arrived. It pickles, so a request does too."""
 
-    __slots__ = ("_data", "_given")
+    __slots__ = ("_data", "_end", "_given")
 
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._given = False
+        self._end: asyncio.Event | None = None
 
-    async def __call__(self) -> dict[str, Any]:
-        if self._given:
-            # When the client goes, the handler's task is cancelled.
-            await asyncio.Event().wait()
-        self._given = True
-        return {"type": "http.request", "body": self._data, "more_body": False}
+    async def __call__(self) -> Message:
+        # `is_disconnected` peeks from a cancelled scope, and would drop the body if it got it.
+        if not self._given and anyio.current_effective_deadline() != -math.inf:
+            self._given = True
+            return {"type": "http.request", "body": self._data, "more_body": False}
+        self._end = self._end or asyncio.Event()
+        await self._end.wait()
+        return {"type": "http.disconnect"}
+
+    def disconnect(self) -> None:
+        self._end = self._end or asyncio.Event()
+        self._end.set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Body, (self._data,)
 
 
-class WholeRequest(Request):
-    async def is_disconnected(self) -> bool:
-        # Starlette's own would take the body from `receive` and drop it.
-        return False
-
-
-def as_request(call: HttpCall) -> Request:
-    scope = {
+def scope_of(call: HttpCall) -> Scope:
+    return {
         "type": "http",
         "asgi": {"version": "3.0", "spec_version": "2.4"},
         "http_version": call.http_version,
         "method": call.method,
-        "scheme": "http",
+        "scheme": call.scheme,
         "root_path": call.root_path,
         "path": call.path,
         "raw_path": call.raw_path,
@@ -64,7 +67,6 @@ def as_request(call: HttpCall) -> Request:
         "client": call.client,
         "server": call.server,
     }
-    return WholeRequest(scope, Body(call.body))
 
 
 def render(value: Any) -> tuple[Headers, bytes]:
@@ -78,9 +80,24 @@ def render(value: Any) -> tuple[Headers, bytes]:
     return [(b"content-type", kind), (b"content-length", b"%d" % len(body))], body
 
 
+def render_item(item: Any) -> tuple[bytes, bytes]:
+    """The content type and the bytes for one item of a generator."""
+    if isinstance(item, str):
+        return b"text/plain; charset=utf-8", item.encode()
+    if isinstance(item, bytes):
+        return b"text/plain", item
+    return b"application/x-ndjson", _to_json(item).encode() + b"\n"
+
+
+def checked_status(status: Any) -> int:
+    if not 200 <= int(status) <= 599:
+        raise ValueError(f"A response's status must be 200 to 599, not {status}.")
+    return int(status)
+
+
 def checked_headers(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     """The server would meet a bad header by hanging up, with no reply and no word of which."""
-    pairs = [(bytes(name), bytes(value)) for name, value in headers]
+    pairs = [(bytes(name).lower(), bytes(value)) for name, value in headers]
     for name, value in pairs:
         if not _HEADER_NAME.fullmatch(name) or _CONTROL_CHARACTER.search(value):
             raise ValueError(f"The response's header {name!r}: {value!r} is not valid in HTTP.")
