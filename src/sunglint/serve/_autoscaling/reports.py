@@ -4,6 +4,11 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+from sunglint.core.refs import ObjectRef
+
+REPORT_EVERY_S = 0.1
+"""While a count keeps changing. The first change after a quiet spell is sent at once."""
+
 QUEUED = "queued"
 """Calls that wait in a router."""
 UNREAD = "unread"
@@ -11,7 +16,7 @@ UNREAD = "unread"
 RUNNING = "running"
 
 Steps = tuple[list[float], list[float]]
-"""Times on the reporter's monotonic clock, and the value from each on."""
+"""Times on the node's monotonic clock, and the value from each on."""
 
 
 class Load(Struct, array_like=True, gc=False):
@@ -35,8 +40,11 @@ class Report(Struct, array_like=True, gc=False):
     reporter: str
     number: int
     """Counts a reporter's reports, so that a repeated one is known."""
+    node_id: str
+    """Whose clock its times are on."""
     sent_at: float
     loads: list[Load]
+    lifeline: list[ObjectRef[None]] = []
 
 
 class Receipt(Struct, array_like=True, gc=False):
@@ -46,3 +54,5 @@ class Receipt(Struct, array_like=True, gc=False):
     """How long to wait before the next report, so that many reporters do not swamp it."""
     unknown: list[str]
     """The sources whose deployments the controller does not autoscale, or not yet."""
+    taken_for_dead: bool = False
+    """The reporter's lifeline broke although it lives, so it must begin again under a new name."""

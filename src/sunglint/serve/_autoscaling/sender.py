@@ -1,8 +1,8 @@
 """The one thread of a process that sends its meters' readings to the controller.
 
 It is a thread of its own, so that a handler which blocks its event loop is still reported. It
-sleeps until a meter changes, reports at once, and then pauses. One call stays pending on the
-controller: it tells the controller of this process's end, and this process of a new controller.
+sleeps until a meter changes, reports at once, and then pauses. A lifeline tells the controller
+of this process's end, and a call that stays pending tells this process of a new controller.
 """
 
 from __future__ import annotations
@@ -95,7 +95,8 @@ class Sender:
         """Return how long to pause."""
         loads = [meter.take() for meter in meters]
         try:
-            report = Report(self._name, next(self._numbers), time.monotonic(), loads)
+            node_id = engine.identity().node_id
+            report = Report(self._name, next(self._numbers), node_id, time.monotonic(), loads)
             receipt = self._send(engine, report)
         except Exception as error:
             if not isinstance(error, RayError) and not self._ended:
@@ -119,13 +120,20 @@ class Sender:
             if not (found := engine.find_actor(CONTROLLER_NAME, NAMESPACE)):
                 return None
             self._controller = ActorHandle(*found)
-        answer = self._controller.report_load.remote(report).future()
         if self._needs_lifeline and not self._lifeline:
             self._lifeline, self._attendance = [engine.lifeline()], None
+        if self._attendance is None:
+            # Or a process that died right after its first report would count for ever.
+            report.lifeline = self._lifeline
+        answer = self._controller.report_load.remote(report).future()
         while not concurrent.futures.wait([answer], _GATHER_EVERY_S).done and not self._ended:
             for meter in list(self._meters):
                 meter.gather()
         receipt: Receipt = answer.result(0)
+        if receipt.taken_for_dead:
+            self._name, self._lifeline = uuid.uuid4().hex, []
+            self._restate()
+            return None
         if receipt.life != self._controller_life:
             if self._controller_life is not None:
                 self._restate()

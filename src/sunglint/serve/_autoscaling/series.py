@@ -57,8 +57,10 @@ class StepSeries:
 
     def area(self, start: float, end: float) -> float:
         """The integral over time, such as request-seconds."""
-        part = self.between(start, end)
-        return _area([*part.times, end], part.values)
+        span = self._span(start, end)
+        edges = [*self.times[span], end]
+        edges[0] = max(start, edges[0])
+        return _area(edges, self.values[span])
 
     def mean(self, start: float, end: float) -> float | None:
         """Weighted by time, over the part of the window that has data."""

@@ -1,0 +1,82 @@
+"""What meters make of the counts that routers and replicas give them."""
+
+import math
+import random
+
+import pytest
+
+import sunglint
+from sunglint.serve._autoscaling import meters
+from sunglint.serve._autoscaling.reports import QUEUED, RUNNING, UNREAD
+from sunglint.serve._autoscaling.series import StepSeries
+from sunglint.serve._autoscaling.stats import MOST_METRICS, usable_stats
+
+
+class Clock:
+    now = 0.0
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """With no session, nothing takes a meter's readings but the test."""
+    sunglint.shutdown()
+    clock = Clock()
+    monkeypatch.setattr(meters, "monotonic", lambda: clock.now)
+    return clock
+
+
+def test_ten_thousand_requests_a_second_fit_a_few_steps_with_their_peak_and_mean(clock):
+    meter, exact, rng = meters.RunningMeter("app", "d", "r"), StepSeries(), random.Random(0)
+    for change in range(20_000):
+        clock.now = change / 20_000
+        count = 90 if change == 12_345 else change % 2 + 2 * rng.randint(1, 9)
+        meter.set(count)
+        exact.set(clock.now, count)
+    sent = StepSeries(*meter.take().counts[RUNNING])
+    assert len(sent) <= 30
+    assert (sent.max(0, 1), sent.at(1)) == (90, exact.at(1))
+    assert sent.mean(0, 1) == pytest.approx(exact.mean(0, 1), abs=1e-5)
+
+
+def test_a_report_holds_what_is_new_or_else_the_present_count(clock):
+    meter = meters.RunningMeter("app", "d", "r")
+    for clock.now, count in [(1, 1), (2, 2), (3, 1)]:
+        meter.set(count)
+    first = meter.take()
+    clock.now = 9
+    second = meter.take()
+    assert (first.counts, first.finished) == ({RUNNING: ([1, 2, 3], [1, 2, 1])}, 1)
+    assert (second.counts, second.finished) == ({RUNNING: ([9], [1])}, 0)
+
+
+def test_a_sent_call_counts_only_while_it_is_sure_to_be_unread(clock):
+    meter = meters.QueueMeter("app", "d")
+
+    def counts_at(now):
+        clock.now = now
+        return meter.take().counts
+
+    for _ in range(3):
+        meter.sent()
+    meter.read()
+    assert counts_at(1) == {QUEUED: ([1], [0])}
+    assert counts_at(2)[UNREAD] == ([1], [2])
+    meter.read(2)
+    meter.sent()
+    assert counts_at(3)[UNREAD] == ([2], [0])
+
+
+@pytest.mark.parametrize("bad", ["7", None, math.nan, math.inf, 10**400, [1]])
+def test_a_bad_custom_metric_is_named_and_the_others_are_kept(bad):
+    values, problem = usable_stats({"bad": bad, "good": 2}, set())
+    assert values == {"good": 2}
+    assert problem.startswith("record_autoscaling_stats() gave 'bad': ")
+
+
+def test_the_number_of_custom_metrics_is_limited():
+    names = set()
+    results = [usable_stats({str(n): n}, names) for n in range(MOST_METRICS + 1)]
+    assert results[-2:] == [
+        ({"99": 99}, None),
+        ({}, "record_autoscaling_stats() has given more than 100 different names."),
+    ]
