@@ -125,7 +125,7 @@ class BatchQueue:
 
     async def _run(self, batch: Batch[BatchedCall]) -> None:
         calls, began = [call for call in batch.calls if not call.is_over], time.monotonic()
-        failure = None
+        failure: BaseException | None = None
         try:
             if calls:
                 await self._handle(calls)

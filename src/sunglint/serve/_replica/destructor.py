@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from sunglint.serve._replica.threads import in_thread
 
 _destroyed: set[int] = set()
 """The ids of objects that are destroyed and not yet collected."""
+_guards: weakref.WeakSet[Callable[[Any], Any]] = weakref.WeakSet()
 
 
 async def destroy(value: object, *, on_thread: bool) -> None:
@@ -35,7 +37,8 @@ def _disarm(value: object, destructor: Callable[[Any], Any]) -> None:
 
     # A built-in class refuses, and its destructor bears repeating.
     with contextlib.suppress(TypeError, AttributeError):
-        if getattr(destructor, "__code__", None) is not guarded.__code__:
+        if destructor not in _guards:
+            _guards.add(guarded)
             type(value).__del__ = guarded  # type: ignore[attr-defined]
         _destroyed.add(id(value))
 

@@ -184,8 +184,8 @@ class UserCode:
             self._methods["__call__"] = _describe(target)
             return target
         if inspect.iscoroutinefunction(target.__init__):
-            instance = target.__new__(target)
-            await instance.__init__(*args, **kwargs)
+            instance: Any = target.__new__(target)
+            await target.__init__(instance, *args, **kwargs)
         else:
             instance = target(*args, **kwargs)
         self.instance = instance

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 from sunglint.core import session
 from sunglint.core.cluster import get_node_ip_address
+from sunglint.metrics.reporter import flush_all
+from sunglint.serve._definition.settings import LoggingConfig
 from sunglint.serve._telemetry import definitions, logs
 from sunglint.serve._telemetry.deferred import Deferred
 from sunglint.serve._telemetry.log_lines import Access
 from sunglint.serve._telemetry.measure import is_exported, measure, measure_all
-
-if TYPE_CHECKING:
-    from sunglint.serve.config import LoggingConfig
 
 _METHODS = frozenset(
     ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE", "WS")
@@ -29,7 +27,7 @@ class IngressTelemetry:
         self._is_exported = is_exported()
         self._ongoing = 0
         self._ended: list[tuple[Access, str, str]] = []
-        self._later = Deferred(self.flush)
+        self._later = Deferred(self._report)
         self.configure(config)
 
     def configure(self, config: LoggingConfig | None) -> None:
@@ -59,7 +57,12 @@ class IngressTelemetry:
             self._ended.append((access, app, deployment))
             self._later.arm()
 
-    def flush(self) -> bool:
+    def flush(self) -> None:
+        """For a process that is about to be killed."""
+        self._report()
+        flush_all()
+
+    def _report(self) -> bool:
         ended, self._ended = self._ended, []
         self._log.write_accesses([each[0] for each in ended])
         if self._is_exported:

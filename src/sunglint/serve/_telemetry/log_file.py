@@ -28,7 +28,7 @@ class LogFile(logging.handlers.RotatingFileHandler):
         self.handle(logging.makeLogRecord({"msg": lines}))
 
     def shouldRollover(self, record: logging.LogRecord) -> int:
-        if not os.path.exists(self.baseFilename):
+        if self.stream and not os.path.exists(self.baseFilename):
             # Another process pruned it, or the user's own rotation moved it.
             self.stream.close()
             self.stream = self._open()

@@ -8,16 +8,13 @@ import os
 import re
 import sys
 import time
-from typing import TYPE_CHECKING
 
 from sunglint.core import session
+from sunglint.serve._definition.settings import LoggingConfig
 from sunglint.serve._ids import ReplicaID
 from sunglint.serve._routing.request_context import current_request
 from sunglint.serve._telemetry.log_file import LogFile
 from sunglint.serve._telemetry.log_lines import Access, JsonLines, TextLines
-
-if TYPE_CHECKING:
-    from sunglint.serve.config import LoggingConfig
 
 _LOGGERS = ("ray.serve", "sunglint.serve")
 _SHOWN_EACH_SECOND = 10
@@ -26,30 +23,27 @@ _SHOWN_EACH_SECOND = 10
 
 def configure(config: LoggingConfig | None, component: str, name: str | ReplicaID) -> Log:
     """Replace this process's log. `component` is "replica", "proxy" or "controller"."""
+    config = config or LoggingConfig()
     log = Log(config, component, name)
     for logger in map(logging.getLogger, _LOGGERS):
         for old in [each for each in logger.handlers if isinstance(each, Log)]:
             logger.removeHandler(old)
             old.close()
         logger.addHandler(log)
-        logger.setLevel(log.level)
+        logger.setLevel(config.log_level)
         logger.propagate = False
-    log.setLevel(logging.NOTSET)  # So that the user's `logger.setLevel` has its effect.
     return log
 
 
 class Log(logging.Handler):
-    def __init__(self, config: LoggingConfig | None, component: str, name: str | ReplicaID) -> None:
-        super().__init__(config.log_level if config else logging.INFO)
-        self.takes_accesses = self.level <= logging.INFO and (
-            config is None or config.enable_access_log
-        )
+    def __init__(self, config: LoggingConfig, component: str, name: str | ReplicaID) -> None:
+        super().__init__()
+        self.takes_accesses = config.enable_access_log
         source = _source(component, name)
-        attributes = config.additional_log_standard_attrs if config else ()
+        attributes = config.additional_log_standard_attrs
         self._text = TextLines(source, attributes)
-        is_json = config is not None and config.encoding == "JSON"
-        self._encoding = JsonLines(source, attributes) if is_json else self._text
-        self._file = _open(config.logs_dir if config else None, component, source)
+        self._encoding = JsonLines(source, attributes) if config.encoding == "JSON" else self._text
+        self._file = _open(config.logs_dir, component, source)
         self._shows_accesses = component == "replica"
         self._second = 0
         self._room = 0
@@ -66,7 +60,11 @@ class Log(logging.Handler):
             self.handleError(record)
 
     def write_accesses(self, accesses: list[Access]) -> None:
-        if not (accesses and self.takes_accesses):
+        # Users also silence them by raising the logger's level.
+        is_wanted = self.takes_accesses and logging.getLogger(_LOGGERS[0]).isEnabledFor(
+            logging.INFO
+        )
+        if not (accesses and is_wanted):
             return
         clock_offset = time.time() - time.perf_counter()
         self._file.write("\n".join(self._encoding.accesses(accesses, clock_offset)))

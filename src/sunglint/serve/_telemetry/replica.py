@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from time import perf_counter
-from typing import TYPE_CHECKING
 
+from sunglint.metrics.reporter import flush_all
+from sunglint.serve._definition.settings import LoggingConfig
 from sunglint.serve._ids import ReplicaID
 from sunglint.serve._telemetry import definitions, logs
 from sunglint.serve._telemetry.deferred import Deferred
 from sunglint.serve._telemetry.log_lines import Access
 from sunglint.serve._telemetry.measure import is_exported, measure, measure_all
-
-if TYPE_CHECKING:
-    from sunglint.serve.config import LoggingConfig
 
 _UTILIZATION_WINDOW_S = 1.0
 
@@ -28,14 +26,14 @@ class ReplicaTelemetry:
         self._running = 0
         self._ended: list[Access] = []
         self._errors: Counter[tuple[str, str]] = Counter()
-        self._later = Deferred(self.flush)
+        self._later = Deferred(self._report)
         self._window = Deferred(self._end_window, _UTILIZATION_WINDOW_S)
         self._window_start = 0.0
         self._busy_s = 0.0
         """The window's ends less its starts. Adding the time for each running call completes it."""
 
     def configure(self, config: LoggingConfig | None) -> None:
-        self.flush()
+        self._report()
         self._log = logs.configure(config, "replica", self._replica)
         self._is_on = self._is_exported or self._log.takes_accesses
 
@@ -71,7 +69,12 @@ class ReplicaTelemetry:
             if error is not None:
                 self._errors[route, type(error).__name__] += 1
 
-    def flush(self) -> bool:
+    def flush(self) -> None:
+        """For a process that is about to be killed."""
+        self._report()
+        flush_all()
+
+    def _report(self) -> bool:
         ended, self._ended = self._ended, []
         if self._log:
             self._log.write_accesses(ended)
