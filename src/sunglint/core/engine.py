@@ -77,6 +77,8 @@ class SessionInfo(Struct, frozen=True):
     address: str
     temp_dir: str
     metrics_url: str | None = None
+    ends_with_this_process: bool = False
+    """This process started the session, so even detached actors do not outlive it."""
 
 
 class NodeInfo(Struct, frozen=True):

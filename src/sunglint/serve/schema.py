@@ -5,17 +5,24 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Enum
 
+from sunglint.serve._definition.settings import EncodingType, LoggingConfig
+
 __all__ = [
     "ApplicationStatus",
     "ApplicationStatusOverview",
     "DeploymentStatus",
     "DeploymentStatusOverview",
+    "DeploymentStatusTrigger",
+    "EncodingType",
+    "LoggingConfig",
     "ProxyStatus",
+    "ReplicaState",
     "ServeStatus",
 ]
 
 
 class ApplicationStatus(str, Enum):
+    NOT_STARTED = "NOT_STARTED"
     DEPLOYING = "DEPLOYING"
     DEPLOY_FAILED = "DEPLOY_FAILED"
     RUNNING = "RUNNING"
@@ -28,18 +35,48 @@ class DeploymentStatus(str, Enum):
     HEALTHY = "HEALTHY"
     UNHEALTHY = "UNHEALTHY"
     DEPLOY_FAILED = "DEPLOY_FAILED"
+    UPSCALING = "UPSCALING"
+    DOWNSCALING = "DOWNSCALING"
+
+
+class DeploymentStatusTrigger(str, Enum):
+    UNSPECIFIED = "UNSPECIFIED"
+    CONFIG_UPDATE_STARTED = "CONFIG_UPDATE_STARTED"
+    CONFIG_UPDATE_COMPLETED = "CONFIG_UPDATE_COMPLETED"
+    UPSCALE_COMPLETED = "UPSCALE_COMPLETED"
+    DOWNSCALE_COMPLETED = "DOWNSCALE_COMPLETED"
+    AUTOSCALING = "AUTOSCALING"
+    REPLICA_STARTUP_FAILED = "REPLICA_STARTUP_FAILED"
+    DEPLOYMENT_ACTOR_FAILED = "DEPLOYMENT_ACTOR_FAILED"
+    HEALTH_CHECK_FAILED = "HEALTH_CHECK_FAILED"
+    INTERNAL_ERROR = "INTERNAL_ERROR"
+    DELETING = "DELETING"
+
+
+class ReplicaState(str, Enum):
+    STARTING = "STARTING"
+    UPDATING = "UPDATING"
+    RECOVERING = "RECOVERING"
+    RUNNING = "RUNNING"
+    STOPPING = "STOPPING"
+    STOPPED = "STOPPED"
+    PENDING_MIGRATION = "PENDING_MIGRATION"
 
 
 class ProxyStatus(str, Enum):
+    STARTING = "STARTING"
     HEALTHY = "HEALTHY"
     UNHEALTHY = "UNHEALTHY"
+    DRAINING = "DRAINING"
+    DRAINED = "DRAINED"
 
 
 @dataclass
 class DeploymentStatusOverview:
     status: DeploymentStatus
+    status_trigger: DeploymentStatusTrigger
     replica_states: dict[str, int]
-    """How many replicas are "STARTING", "RUNNING" and "STOPPING". Zeros are left out."""
+    """How many replicas are in each `ReplicaState`. Zeros are left out."""
     message: str
 
 
@@ -54,5 +91,7 @@ class ApplicationStatusOverview:
 @dataclass
 class ServeStatus:
     proxies: dict[str, ProxyStatus] = field(default_factory=dict)
-    """The HTTP ingress, by the id of its node."""
+    """Each HTTP ingress, by the id of its node."""
     applications: dict[str, ApplicationStatusOverview] = field(default_factory=dict)
+    target_capacity: float | None = None
+    """Always None: Sunglint runs every application at its full size."""

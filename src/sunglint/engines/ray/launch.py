@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 import ray
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from sunglint.core import session
 from sunglint.core.engine import SessionConfig
@@ -52,6 +52,7 @@ def connect(config: SessionConfig) -> RayEngine:
     if internals.in_worker():
         return _bind_worker()
     address = _address(config)
+    starts_ray = address == "local" and not ray.is_initialized()
     with contextlib.ExitStack() as undo:
         base_environment = None
         if ray.is_initialized():
@@ -63,9 +64,11 @@ def connect(config: SessionConfig) -> RayEngine:
             base_environment = environments.as_runtime_env(config.environment, modules)
         else:
             undo.callback(ray.shutdown, wait_for_processes=True)
-            own = _start(config) if address == "local" else _join(config, address)
+            own = _start(config) if starts_ray else _join(config, address)
             internals.silence_log_printer()
-        return _begin_job(config, own, base_environment, undo)
+        engine = _begin_job(config, own, base_environment, undo)
+        engine.session = structs.replace(engine.session, ends_with_this_process=starts_ray)
+        return engine
 
 
 def node_arguments(node: NodeSpec) -> dict[str, Any]:

@@ -2,87 +2,118 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from sunglint.core.engine import NodeInfo
 from sunglint.core.resources import UNITS, describe_resources
 from sunglint.core.specs import Placement
-from sunglint.serve._definition.specs import AppSpec, DeploymentSpec
+from sunglint.serve._definition.specs import DeploymentSpec
+
+
+class Need(NamedTuple):
+    app: str
+    deployment: DeploymentSpec
+    replicas: int
 
 
 class Room:
-    """What is left of each live node, as replicas are counted against it."""
+    """What is left of each node that takes new work, as replicas are counted against it."""
 
     def __init__(self, nodes: Iterable[NodeInfo], *, free_now: bool = False) -> None:
         self._labels: dict[str, dict[str, str]] = {}
         self._left: dict[str, dict[str, int]] = {}
+        self._matching: dict[Placement, list[str]] = {}
+        self._held: Counter[tuple[str, str, str]] = Counter()
         for node in nodes:
-            if node.alive:
+            if node.alive and node.drain_deadline is None:
                 amounts = node.available if free_now else node.total
                 self._labels[node.node_id] = node.labels
                 self._left[node.node_id] = {k: round(v * UNITS) for k, v in amounts.items()}
 
-    def take(self, placement: Placement, node_id: str | None = None) -> bool:
-        """Count a replica against its node, or against the first that has room for it."""
-        needs = [(name, round(amount * UNITS)) for name, amount in placement.resources]
-        for candidate in self.matching(placement) if node_id is None else [node_id]:
-            left = self._left.get(candidate)
-            if left is not None and all(left.get(name, 0) >= units for name, units in needs):
-                for name, units in needs:
-                    left[name] -= units
+    def take(self, app: str, deployment: DeploymentSpec) -> bool:
+        """Count a replica against the first node that has room for it."""
+        needs, limit = deployment.placement.resources, deployment.max_replicas_per_node
+        for node_id in self.matching(deployment.placement):
+            left = self._left[node_id]
+            if all(left.get(name, 0) >= round(amount * UNITS) for name, amount in needs) and (
+                limit is None or self._held[node_id, app, deployment.name] < limit
+            ):
+                self.hold(app, deployment, node_id)
                 return True
         return False
 
+    def hold(self, app: str, deployment: DeploymentSpec, node_id: str, replicas: int = 1) -> None:
+        """Count replicas against the node that they are on."""
+        if (left := self._left.get(node_id)) is not None:
+            self._held[node_id, app, deployment.name] += replicas
+            for name, amount in deployment.placement.resources:
+                left[name] = left.get(name, 0) - replicas * round(amount * UNITS)
+
     def matching(self, placement: Placement) -> list[str]:
-        return [
-            node_id
-            for node_id, labels in self._labels.items()
-            if any(selector.matches(labels) for selector in placement.selectors)
-        ]
+        if placement not in self._matching:
+            self._matching[placement] = [
+                node_id
+                for node_id, labels in self._labels.items()
+                if any(selector.matches(labels) for selector in placement.selectors)
+            ]
+        return self._matching[placement]
 
     def left_for(self, placement: Placement) -> str:
         nodes = [self._left[node_id] for node_id in self.matching(placement)]
         return describe_resources(
-            (name, sum(left.get(name, 0) for left in nodes) / UNITS)
+            (name, sum(max(left.get(name, 0), 0) for left in nodes) / UNITS)
             for name, _ in placement.resources
         )
 
 
-def shortfall(app: AppSpec, others: Iterable[AppSpec], nodes: Sequence[NodeInfo]) -> str | None:
-    """Say why `app` cannot run beside the `others`, even with nothing else on the nodes."""
+def shortfall(
+    wanted: Iterable[Need], others: Iterable[Need], nodes: Sequence[NodeInfo]
+) -> str | None:
+    """Say why `wanted` cannot run beside the `others`, even with nothing else on the nodes."""
     room = Room(nodes)
-    for deployment in _hardest_first(d for other in others for d in other.deployments):
-        for _ in range(deployment.num_replicas):
-            room.take(deployment.placement)
-    for deployment in _hardest_first(app.deployments):
+    for app, deployment, replicas in _hardest_first(others):
+        for _ in range(replicas):
+            if not room.take(app, deployment):
+                break
+    for app, deployment, replicas in _hardest_first(wanted):
         before = room.left_for(deployment.placement)
-        if not all(room.take(deployment.placement) for _ in range(deployment.num_replicas)):
-            return no_room(deployment, nodes, before)
+        if not all(room.take(app, deployment) for _ in range(replicas)):
+            return no_room(deployment, replicas, nodes, before)
     return None
 
 
-def no_room(deployment: DeploymentSpec, nodes: Sequence[NodeInfo], left: str) -> str:
-    placement, count = deployment.placement, deployment.num_replicas
+def no_room(deployment: DeploymentSpec, count: int, nodes: Sequence[NodeInfo], left: str) -> str:
+    placement, limit = deployment.placement, deployment.max_replicas_per_node
     whole = Room(nodes)
     matching = whole.matching(placement)
     if not matching:
         wanted = " or ".join(str(selector.to_dict()) for selector in placement.selectors)
-        return f"Deployment {deployment.name!r} needs a node labelled {wanted}, and there is none."
+        which = f"labelled {wanted}" if all(placement.selectors) else "that is not draining"
+        return f"Deployment {deployment.name!r} needs a node {which}, and there is none."
+    if limit is not None and (count > limit * len(matching) or not placement.resources):
+        return (
+            f"Deployment {deployment.name!r} needs {-(-count // limit)} nodes for {count} replicas "
+            f"with max_replicas_per_node={limit}, and has {len(matching)}. Raise that limit, or "
+            "ask for fewer replicas."
+        )
     total = whole.left_for(placement)
     need = describe_resources(placement.resources)
+    setting = "num_replicas" if deployment.autoscaling_config is None else "the number of replicas"
     return (
         f"Deployment {deployment.name!r} needs "
         + (f"{need} for its replica. " if count == 1 else f"{need} for each of {count} replicas. ")
         + ("Its node has" if len(matching) == 1 else f"Its {len(matching)} nodes together have")
         + (f" {total}. " if left == total else f" {total}, and other work leaves {left}. ")
-        + "Lower num_replicas, or ask for less in ray_actor_options, where num_cpus may be 0."
+        + f"Lower {setting}, or ask for less in ray_actor_options, where num_cpus may be 0."
     )
 
 
-def _hardest_first(deployments: Iterable[DeploymentSpec]) -> list[DeploymentSpec]:
-    def difficulty(deployment: DeploymentSpec) -> tuple[bool, int, float]:
-        placement = deployment.placement
+def _hardest_first(needs: Iterable[Need]) -> list[Need]:
+    def difficulty(need: Need) -> tuple[bool, bool, int, float]:
+        placement, limit = need.deployment.placement, need.deployment.max_replicas_per_node
         amounts = dict(placement.resources)
-        return all(placement.selectors), len(amounts), amounts.get("CPU", 0)
+        return all(placement.selectors), limit is not None, len(amounts), amounts.get("CPU", 0)
 
-    return sorted(deployments, key=difficulty, reverse=True)
+    return sorted(needs, key=difficulty, reverse=True)

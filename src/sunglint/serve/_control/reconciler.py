@@ -1,358 +1,270 @@
-"""Decides which replicas start and stop. Pure: events and a clock value in, commands out.
+"""Decides which replicas start, change and stop. Pure: events and a clock value in, commands out.
 
-New replicas start before old ones stop. Where both do not fit, old ones make room one at a time.
-If a version fails before it is wholly ready, the last one that was becomes the target again.
+An event only notes what is wanted or what has happened. `rollout.py` then works out what follows,
+once for a whole batch of events. If a release fails before it is wholly ready, the last one that
+was becomes the target again.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
-
-from msgspec import Struct
+from collections.abc import Iterable, Sequence
 
 from sunglint.core.engine import NodeInfo
-from sunglint.serve._control.capacity import Room, no_room, shortfall
-from sunglint.serve._control.state import NOT_READY, STATES, App, Replica, State, Trouble
+from sunglint.serve._control import messages as m
+from sunglint.serve._control import rollout, status
+from sunglint.serve._control.capacity import Need, shortfall
+from sunglint.serve._control.fleet import Fleet, stop_command
+from sunglint.serve._control.growth import on_stalled
+from sunglint.serve._control.state import (
+    LEAVING,
+    NOT_READY,
+    App,
+    Change,
+    Goal,
+    Release,
+    Replica,
+    State,
+    count_ready,
+)
 from sunglint.serve._definition.specs import AppSpec, DeploymentSpec
-from sunglint.serve._routing.table import Address
 
-PLACEMENT_PATIENCE_S = 10.0
-"""How long a deploy waits for resources that tasks or other actors hold."""
 _SHORTEST_LIFE_S = 0.25
 """Keeps a replica that dies on arrival from being replaced in a busy loop."""
 _LONGEST_BACKOFF_S = 30.0
-
-
-class Deploy(Struct):
-    spec: AppSpec
-
-
-class Delete(Struct):
-    app: str
-
-
-class NodesChanged(Struct):
-    nodes: Sequence[NodeInfo]
-
-
-class Woken(Struct):
-    """The time of a `Wake` has come."""
-
-
-class ReplicaEvent(Struct):
-    replica_id: str
-
-
-class Stalled(ReplicaEvent):
-    """It has no node yet, because others hold what it needs."""
-
-    reason: str
-
-
-class Placed(ReplicaEvent):
-    node_id: str
-
-
-class Ready(ReplicaEvent):
-    address: Address
-
-
-class Failed(ReplicaEvent):
-    """Its constructor or health check raised, or its process died."""
-
-    reason: str
-
-
-class Stopped(ReplicaEvent):
-    pass
-
-
-Event = Deploy | Delete | NodesChanged | Woken | ReplicaEvent
-
-
-class Start(Struct):
-    replica_id: str
-    app: AppSpec
-    deployment: DeploymentSpec
-
-
-class Stop(Struct):
-    replica_id: str
-    drain_s: float | None
-    """How long it may take to finish its requests. None if it never got far enough to have any."""
-
-
-class Wake(Struct):
-    at: float
-
-
-class DeployEnded(Struct):
-    version: str
-    error: str | None = None
-
-
-class DeleteEnded(Struct):
-    app: str
-
-
-class Record(Struct):
-    kind: str
-    app: str
-    fields: dict[str, Any]
-
-
-Command = Start | Stop | Wake | DeployEnded | DeleteEnded | Record
+_LONGEST_BACKOFF_IN_A_DEPLOY_S = 2.0
+_STARTUPS_KEPT = 8
 
 
 class Reconciler:
     def __init__(self, nodes: Sequence[NodeInfo], can_grow: bool = False) -> None:
-        self.apps: dict[str, App] = {}
-        self._nodes = nodes
-        self._can_grow = can_grow
-        self._serials = itertools.count(1)
-        self._recorded: dict[str, str] = {}
-        self._commands: list[Command] = []
-        self._now = 0.0
+        self._fleet = Fleet(nodes, can_grow)
+        self.apps = self._fleet.apps
+        self.outcomes = self._fleet.outcomes
+        self._recorded: dict[str, dict[str | None, object]] = {}
 
-    def handle(self, event: Event, now: float) -> list[Command]:
-        self._now, self._commands = now, []
-        match event:
-            case Deploy(spec):
-                self._deploy(spec)
-            case Delete(name):
-                self._delete(name)
-            case NodesChanged(nodes):
-                self._nodes = nodes
-            case ReplicaEvent(replica_id):
-                for app in self.apps.values():
-                    if replica := app.replicas.get(replica_id):
-                        self._on_replica(app, replica, event)
+    def handle(self, events: Iterable[m.Event], now: float) -> list[m.Command]:
+        """With no events, this does what had to wait for `wake_at`."""
+        fleet = self._fleet
+        fleet.now = now
+        for event in events:
+            match event:
+                case m.Deploy(specs, deleting):
+                    self._deploy(specs, deleting)
+                case m.Delete(name):
+                    self._delete(name)
+                case m.Scale(name, deployment, count):
+                    self._scale(name, deployment, count)
+                case m.NodesChanged(nodes):
+                    fleet.nodes = nodes
+                    self._note_drains(fleet.replicas())
+                case m.ReplicaEvent(replica_id):
+                    for app in self.apps.values():
+                        if replica := app.replicas.get(replica_id):
+                            self._on_replica(app, replica, event)
+                            break
+        # One application's step can end another's wait, and no event may follow to say so.
+        before = None
+        while before != (before := self._targets()):
+            for app in self.apps.values():
+                rollout.advance(fleet, app)
         for app in list(self.apps.values()):
-            self._reconcile(app)
-        return self._commands
+            self._record(app)
+        commands, fleet.commands = fleet.commands, []
+        return commands
 
-    def _deploy(self, spec: AppSpec) -> None:
-        if refusal := self._refusal(spec):
-            self._commands.append(DeployEnded(spec.version, refusal))
-            return
-        app = self.apps.setdefault(spec.name, App(spec.name, spec, self._now))
-        self._abandon(app, "A later serve.run() replaced it.")
-        if app.deleting:
-            self._commands.append(DeleteEnded(app.name))
-        app.asked, app.asked_at, app.target = spec, self._now, spec
-        app.failure, app.deleting, app.in_place = None, False, False
-        app.troubles.clear()
+    def wake_at(self) -> float | None:
+        """When to call `handle`, even if nothing has happened."""
+        goals = [
+            goal for app in self.apps.values() if app.target for goal in app.target.goals.values()
+        ]
+        times = [goal.trouble.retry_at for goal in goals if goal.trouble]
+        times += [replica.leave_by for replica in self._fleet.replicas() if replica.leave_by]
+        return min((at for at in times if at > self._fleet.now), default=None)
 
-    def _refusal(self, spec: AppSpec) -> str | None:
-        others = [app for app in self.apps.values() if app.name != spec.name]
-        for app in others:
-            prefixes = {each.route_prefix for each in (app.live, app.target) if each is not None}
-            if spec.route_prefix is not None and spec.route_prefix in prefixes:
+    def outstanding(self) -> list[m.ReplicaCommand]:
+        """The commands that are still in force, for a controller that has been restarted."""
+        commands: list[m.ReplicaCommand] = []
+        for replica in self._fleet.replicas():
+            replica_id, app, told = replica.replica_id, replica.release.spec, replica.told
+            if replica.state is State.STOPPING:
+                commands.append(stop_command(replica))
+            elif told is None:
+                commands.append(m.Start(replica_id, app.name, replica.goal.spec, replica.avoid))
+            elif replica.state is State.STARTING:
+                commands.append(m.Build(replica_id, app, told))
+            else:
+                commands.append(m.Watch(replica_id, told.spec))
+                if replica.updating:
+                    commands.append(m.Update(replica_id, told))
+        return commands
+
+    def refusal(self, specs: Sequence[AppSpec], deleting: Sequence[str] = ()) -> str | None:
+        """Why these cannot be deployed, even once the applications in `deleting` have gone."""
+        going = {*deleting, *(spec.name for spec in specs)}
+        others = [app for app in self.apps.values() if app.name not in going]
+        owners = {
+            release.spec.route_prefix: app.name
+            for app in others
+            for release in (app.live, app.target)
+            if release is not None
+        }
+        for spec in specs:
+            owner = owners.setdefault(spec.route_prefix, spec.name)
+            if spec.route_prefix is not None and owner != spec.name:
                 return (
-                    f"Application {app.name!r} already has the route_prefix "
+                    f"Application {owner!r} already has the route_prefix "
                     f"{spec.route_prefix!r}. Choose another, or None for no HTTP route."
                 )
-        if self._can_grow:
+        if self._fleet.can_grow:
             return None
-        return shortfall(spec, [app.target for app in others if app.target], self._nodes)
+        wanted = [Need(app.name, d, d.num_replicas) for app in specs for d in app.deployments]
+        held = [
+            Need(app.name, goal.spec, max(min(goal.needed, goal.size), len(crew)))
+            for app in others
+            for goal, crew in app.crews().items()
+        ]
+        return shortfall(wanted, held, self._fleet.nodes)
+
+    def _targets(self) -> list[tuple[Release | None, list[int]]]:
+        return [
+            (app.target, [goal.needed for goal in app.target.goals.values()] if app.target else [])
+            for app in self.apps.values()
+        ]
+
+    def _deploy(self, specs: Sequence[AppSpec], deleting: Sequence[str]) -> None:
+        known = {*self.outcomes, *(app.asked.version for app in self.apps.values())}
+        if any(spec.version in known for spec in specs):
+            return
+        if refusal := self.refusal(specs, deleting):
+            for spec in specs:
+                self._fleet.end_deploy(spec.version, refusal)
+            return
+        for name in deleting:
+            self._delete(name)
+        for spec in specs:
+            app = self.apps.setdefault(spec.name, App(spec.name, spec, self._fleet.now))
+            self._fleet.abandon(app, "A later deploy replaced it.")
+            goals = {each.name: _goal(app, spec, each) for each in spec.deployments}
+            app.asked, app.asked_at, app.target = spec, self._fleet.now, Release(spec, goals)
+            app.failure, app.deleting, app.in_place = None, False, False
 
     def _delete(self, name: str) -> None:
         if app := self.apps.get(name):
-            self._abandon(app, "It was deleted meanwhile.")
+            self._fleet.abandon(app, "It was deleted meanwhile.")
             app.target, app.live, app.deleting = None, None, True
-        else:
-            self._commands.append(DeleteEnded(name))
 
-    def _abandon(self, app: App, reason: str) -> None:
-        """End the deploy that is under way, if there is one, and fall back to the live version."""
-        if app.target is not None and app.deploying:
-            self._commands.append(DeployEnded(app.target.version, reason))
-            app.target, app.failure = app.live, reason
-            app.troubles.clear()
+    def _scale(self, name: str, deployment: str, count: int) -> None:
+        app = self.apps.get(name)
+        goal = app.target.goals.get(deployment) if app and app.target else None
+        if goal is not None and count != goal.size:
+            goal.change = Change.UP if count > goal.size else Change.DOWN
+            goal.size, goal.reached = count, False
 
-    def _on_replica(self, app: App, replica: Replica, event: ReplicaEvent) -> None:
-        if isinstance(event, Stopped):
-            self._move(replica, State.STOPPED)
+    def _note_drains(self, replicas: Iterable[Replica]) -> None:
+        now, nodes = self._fleet.now, self._fleet.nodes
+        deadlines: dict[str | None, float | None] = {n.node_id: n.drain_deadline for n in nodes}
+        for replica in replicas:
+            if (
+                replica.leave_by is None
+                and (deadline := deadlines.get(replica.node_id)) is not None
+            ):
+                # A short notice is shared between waiting for a replacement and finishing requests.
+                finishing_s = replica.goal.spec.graceful_shutdown_timeout_s
+                replica.leave_by = max(deadline - finishing_s, (now + deadline) / 2)
+
+    def _on_replica(self, app: App, replica: Replica, event: m.ReplicaEvent) -> None:
+        fleet, goal = self._fleet, replica.goal
+        if isinstance(event, m.Stopped):
+            fleet.move(replica, State.STOPPED)
             del app.replicas[replica.replica_id]
             return
         if replica.state is State.STOPPING:
             return
         match event:
-            case Placed(_, node_id):
+            case m.Placed(_, node_id):
                 replica.node_id = node_id
-                self._move(replica, State.STARTING)
-            case Ready(_, address):
-                replica.address = address
-                self._move(replica, State.STANDBY)
-                if replica.app is app.target:
-                    app.troubles.pop(replica.deployment.name, None)
-            case Failed(_, reason):
+                fleet.move(replica, State.STARTING)
+                self._note_drains([replica])
+            case m.Ready(_, address):
+                replica.address, goal.trouble = address, None
+                goal.startup_s = (*goal.startup_s, fleet.now - replica.created_at)[-_STARTUPS_KEPT:]
+                fleet.move(replica, State.STANDBY)
+                fleet.commands.append(m.Watch(replica.replica_id, goal.spec))
+            case m.Updated(_, error):
+                self._on_updated(app, replica, error)
+            case m.Failed(_, reason):
                 self._on_failure(app, replica, reason)
-            case Stalled(_, reason) if not self._make_room(app, replica.deployment):
-                if self._can_grow or self._now - replica.created_at < PLACEMENT_PATIENCE_S:
-                    self._trouble(app, replica.deployment, reason)
-                else:
-                    self._cannot_start(app, replica.deployment, reason)
+            case m.Stalled(_, reason) if replica.state is State.PENDING:
+                on_stalled(fleet, app, replica, reason)
+
+    def _on_updated(self, app: App, replica: Replica, error: str | None) -> None:
+        assert replica.told is not None
+        reconfigured = replica.reconfiguring
+        replica.updating = replica.reconfiguring = False
+        if error is None:
+            self._fleet.commands.append(m.Watch(replica.replica_id, replica.told.spec))
+        elif replica.release is app.target and replica.is_up_to_date:
+            if app.deploying and reconfigured:
+                name = replica.goal.spec.name
+                self._fleet.abandon(app, f"A replica of {name!r} refused its user_config: {error}")
+            else:
+                self._on_failure(app, replica, error)
 
     def _on_failure(self, app: App, replica: Replica, reason: str) -> None:
+        fleet, goal = self._fleet, replica.goal
         was_ready = replica.state not in NOT_READY
         what = "failed" if was_ready else "failed to start"
-        reason = f"A replica of {replica.deployment.name!r} {what}: {reason}"
-        self._stop(replica, reason)
-        if replica.app is not app.target:
+        reason = f"A replica of {goal.spec.name!r} {what}: {reason}"
+        fleet.stop(replica, reason, unhealthy=was_ready)
+        if replica.release is not app.target:
             return
-        if app.deploying:
-            self._abandon(app, reason)
+        trouble = goal.troubled(reason)
+        if was_ready and (replica.inherited or not app.deploying):
+            trouble.retry_at, trouble.died = replica.created_at + _SHORTEST_LIFE_S, True
             return
-        trouble = self._trouble(app, replica.deployment, reason)
-        if was_ready:
-            trouble.retry_at = replica.created_at + _SHORTEST_LIFE_S
-        else:
-            backoff = _SHORTEST_LIFE_S * 2 ** min(trouble.failed_starts, 10)
-            trouble.retry_at = self._now + min(backoff, _LONGEST_BACKOFF_S)
-            trouble.failed_starts += 1
-            trouble.blocked = True
-        if trouble.retry_at > self._now:
-            self._commands.append(Wake(trouble.retry_at))
+        longest = _LONGEST_BACKOFF_IN_A_DEPLOY_S if app.deploying else _LONGEST_BACKOFF_S
+        backoff = _SHORTEST_LIFE_S * 2 ** min(trouble.failed_starts, 10)
+        trouble.retry_at, trouble.blocked = fleet.now + min(backoff, longest), True
+        trouble.failed_starts += 1
+        if trouble.failed_starts >= (goal.spec.max_constructor_retry_count or 1):
+            fleet.abandon(app, reason)
 
-    def _trouble(self, app: App, deployment: DeploymentSpec, reason: str) -> Trouble:
-        trouble = app.troubles.setdefault(deployment.name, Trouble(reason))
-        trouble.reason = reason
-        return trouble
+    def _record(self, app: App) -> None:
+        """Put into the history each status and size that has changed, and forget what has gone."""
+        recorded, version = self._recorded.setdefault(app.name, {}), app.asked.version
 
-    def _cannot_start(self, app: App, deployment: DeploymentSpec, reason: str) -> None:
-        if app.deploying:
-            self._abandon(app, reason)
-        else:
-            self._trouble(app, deployment, reason).blocked = True
+        def note(kind: str, name: str | None, message: str, **fields: object) -> None:
+            if recorded.get(name) != (fields := fields | {"version": version}):
+                recorded[name] = fields
+                self._fleet.commands.append(m.Record(kind, app.name, fields | {"message": message}))
 
-    def _reconcile(self, app: App) -> None:
-        while True:
-            target = app.target
-            self._hand_over(app)
-            self._stop_unneeded(app)
-            self._start_missing(app)
-            if app.target is target:
-                break
-        status, message = app.status()
-        gone = app.deleting and not app.replicas
-        shown = "DELETED" if gone else status.value
-        if self._recorded.get(app.name) != (key := f"{shown} {app.asked.version}"):
-            self._recorded[app.name] = key
-            fields = {"status": shown, "version": app.asked.version, "message": message}
-            self._commands.append(Record("serve.application", app.name, fields))
-        if gone:
+        verdicts, kind = status.verdicts(app), "serve.deployment"
+        for goal, (shown, _, message) in verdicts.items():
+            name = goal.spec.name
+            note(kind, name, message, deployment=name, status=shown.value, target=goal.size)
+        for gone in recorded.keys() - {None, *(goal.spec.name for goal in verdicts)}:
+            note(kind, gone, "", deployment=gone, status="DELETED", target=0)
+            del recorded[gone]
+        if app.deleting and not app.replicas:
+            note("serve.application", None, "", status="DELETED")
             del self.apps[app.name], self._recorded[app.name]
-            self._commands.append(DeleteEnded(app.name))
+        else:
+            overall, message = status.of_application(app, verdicts)
+            note("serve.application", None, message, status=overall.value)
 
-    def _hand_over(self, app: App) -> None:
-        target = app.target
-        whole = target is None or not any(map(app.is_short_of, target.deployments))
-        for replica in app.replicas.values():
-            if replica.app is target:
-                no_wait = whole or app.in_place or app.live is None or app.live is target
-                if replica.state is State.STANDBY and no_wait:
-                    self._move(replica, State.RUNNING)
-            elif replica.state in NOT_READY:
-                self._stop(replica, "Its version is no longer wanted.")
-            elif replica.state is State.STANDBY or (replica.state is State.RUNNING and whole):
-                self._move(replica, State.RETIRED)
-        if whole and target is not None and app.deploying:
-            app.live = target
-            self._commands.append(DeployEnded(target.version))
 
-    def _stop_unneeded(self, app: App) -> None:
-        called = {
-            (replica.app.version, name)
-            for replica in app.replicas.values()
-            for name in replica.deployment.calls
-        }
-        for replica in app.replicas.values():
-            key = replica.app.version, replica.deployment.name
-            if replica.state is State.RETIRED and key not in called:
-                self._stop(replica, "Its version is no longer wanted.")
-
-    def _start_missing(self, app: App) -> None:
-        if (target := app.target) is None:
-            return
-        # In order, and no further than the first that must wait: a constructor may call the
-        # deployments before its own.
-        for deployment in target.deployments:
-            missing = deployment.num_replicas - len(app.current(deployment))
-            trouble = app.troubles.get(deployment.name)
-            if not missing or (trouble is not None and trouble.retry_at > self._now):
-                continue
-            room = self._room()
-            for _ in range(missing):
-                if not room.take(deployment.placement) and not self._can_grow:
-                    self._on_no_room(app, deployment, room)
-                    return
-                replica_id = f"{deployment.name}#{next(self._serials)}"
-                replica = Replica(replica_id, target, deployment, self._now)
-                app.replicas[replica_id] = replica
-                self._commands.append(Start(replica_id, target, deployment))
-                self._record(replica)
-
-    def _on_no_room(self, app: App, deployment: DeploymentSpec, room: Room) -> None:
-        starting = any(replica.state in NOT_READY for replica in app.replicas.values())
-        if starting or self._make_room(app, deployment):
-            return
-        # Another application's old replicas are on their way out.
-        if all(each.app is self.apps[each.app.name].target for each in self._replicas()):
-            reason = no_room(deployment, self._nodes, room.left_for(deployment.placement))
-            self._cannot_start(app, deployment, reason)
-
-    def _make_room(self, app: App, deployment: DeploymentSpec) -> bool:
-        """Stop an old replica, unless one is stopping already. Return whether room is coming."""
-        needs = dict(deployment.placement.resources).keys()
-        nodes = Room(self._nodes).matching(deployment.placement)
-        rivals = [
-            replica
-            for replica in self._replicas()
-            if needs & dict(replica.deployment.placement.resources).keys()
-            and replica.node_id in (None, *nodes)
-        ]
-        if any(replica.state is State.STOPPING for replica in rivals):
-            return True
-        old = [each for each in rivals if each.app.name == app.name and each.app is not app.target]
-        if not old:
-            return False
-        app.in_place = True
-        self._hand_over(app)
-        victim = min(
-            old, key=lambda r: (r.state is State.RUNNING, r.deployment.name != deployment.name)
-        )
-        self._stop(victim, "The new version needs its resources.")
-        return True
-
-    def _room(self) -> Room:
-        room = Room(self._nodes)
-        for replica in sorted(self._replicas(), key=lambda each: each.node_id is None):
-            room.take(replica.deployment.placement, replica.node_id)
-        return room
-
-    def _replicas(self) -> Iterator[Replica]:
-        return (replica for app in self.apps.values() for replica in app.replicas.values())
-
-    def _stop(self, replica: Replica, reason: str) -> None:
-        drain_s = replica.deployment.graceful_shutdown_timeout_s
-        self._commands.append(Stop(replica.replica_id, drain_s if replica.address else None))
-        self._move(replica, State.STOPPING, reason)
-
-    def _move(self, replica: Replica, state: State, reason: str | None = None) -> None:
-        assert state in STATES[replica.state].next, (replica.replica_id, replica.state, state)
-        replica.state = state
-        self._record(replica, reason)
-
-    def _record(self, replica: Replica, reason: str | None = None) -> None:
-        fields = {
-            "deployment": replica.deployment.name,
-            "replica": replica.replica_id,
-            "version": replica.app.version,
-            "state": replica.state.name,
-            "node_id": replica.node_id,
-            "message": reason,
-        }
-        self._commands.append(Record("serve.replica", replica.app.name, fields))
+def _goal(app: App, asked: AppSpec, spec: DeploymentSpec) -> Goal:
+    """A deployment that scales keeps its size through a deploy, as far as its new bounds allow."""
+    before = app.live.goals.get(spec.name) if app.live else None
+    if before is None:
+        return Goal(spec, spec.num_replicas, spec.num_replicas)
+    size = needed = spec.num_replicas
+    if (bounds := spec.autoscaling_config) is not None:
+        crew = [r for r in app.replicas.values() if r.goal.spec.name == spec.name]
+        ready = count_ready([replica for replica in crew if replica.state not in LEAVING])
+        least = max(bounds.min_replicas, min(before.size, 1))
+        size = max(min(before.size, bounds.max_replicas), bounds.min_replicas)
+        needed = min(max(ready, least), size)
+    elif asked.external_scaler_enabled and before.spec.num_replicas == spec.num_replicas:
+        size = needed = before.size
+    return Goal(spec, size, needed, startup_s=before.startup_s)

@@ -1,34 +1,24 @@
 """What the reconciler knows: applications, their replicas, and a replica's legal moves.
 
-Every `serve.run` makes a new version of its application. That version's replicas wait in STANDBY
-until all of them are ready, and then take over together. The old ones are RETIRED: they serve only
-their own version's callers, and each stops once those have stopped.
+Every deploy makes a new release of its application. A replica whose code is unchanged passes to
+that release as it is. New replicas wait in STANDBY until the whole release is ready, and then take
+over together. The old ones are RETIRED: they serve only their own release's callers, and each stops
+once those have stopped. All of this is pickled, to outlive the controller's process.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from sunglint.serve._definition.specs import AppSpec, DeploymentSpec
-from sunglint.serve._routing.table import (
-    Address,
-    AppRoutes,
-    Audience,
-    DeploymentRoute,
-    ReplicaRoute,
-)
-from sunglint.serve.schema import (
-    ApplicationStatus,
-    ApplicationStatusOverview,
-    DeploymentStatus,
-    DeploymentStatusOverview,
-)
+from sunglint.serve._ids import ReplicaRank
+from sunglint.serve._routing.table import Address, Audience
 
 
-class State(Enum):
+class State(str, Enum):
     PENDING = "waiting for a node"
     STARTING = "running its constructor"
     STANDBY = "waiting for the rest of its version"
@@ -56,129 +46,132 @@ STATES: dict[State, Row] = {
     State.STOPPED: Row(set(), Audience.NOBODY, "STOPPED"),
 }
 
-NOT_READY = (State.PENDING, State.STARTING)
+NOT_READY = frozenset({State.PENDING, State.STARTING})
+LEAVING = frozenset({State.RETIRED, State.STOPPING})
 
 
-@dataclass(eq=False)
-class Replica:
-    replica_id: str
-    app: AppSpec
-    deployment: DeploymentSpec
-    created_at: float
-    state: State = State.PENDING
-    node_id: str | None = None
-    address: Address | None = None
+class Change(Enum):
+    """What last moved a deployment's size."""
+
+    DEPLOY = "deploy"
+    UP = "up"
+    DOWN = "down"
 
 
-@dataclass
-class Trouble:
-    """Why a deployment of the live version is short of replicas."""
+class Trouble(Struct):
+    """Why a deployment is short of replicas."""
 
     reason: str
     retry_at: float = 0.0
     failed_starts: int = 0
+    died: bool = False
     blocked: bool = False
     """Starting a replica has been tried and has not worked, so requests should not wait."""
 
 
-@dataclass(eq=False)
-class App:
+class Goal(Struct, eq=False):
+    """One deployment of one release, and how many replicas it should have."""
+
+    spec: DeploymentSpec
+    size: int
+    needed: int
+    """How many a deploy waits for. The autoscaler may ask for more meanwhile."""
+    change: Change = Change.DEPLOY
+    reached: bool = False
+    """It has had `size` replicas since the last change, so a lack of one is a fault."""
+    ranked: bool = False
+    """Its replicas' ranks have no gaps."""
+    trouble: Trouble | None = None
+    startup_s: tuple[float, ...] = ()
+
+    @property
+    def floor(self) -> int:
+        """The size that there must be room for."""
+        autoscaling = self.spec.autoscaling_config
+        return self.spec.num_replicas if autoscaling is None else autoscaling.min_replicas
+
+    def troubled(self, reason: str) -> Trouble:
+        self.trouble = self.trouble or Trouble(reason)
+        self.trouble.reason = reason
+        return self.trouble
+
+
+class Release(Struct, eq=False):
+    spec: AppSpec
+    goals: dict[str, Goal]
+
+    @property
+    def code_version(self) -> str:
+        return self.spec.code_version or self.spec.version
+
+
+class Briefing(Struct, frozen=True):
+    """What a replica is told when it starts, and again whenever any of it changes."""
+
+    spec: DeploymentSpec
+    rank: ReplicaRank
+    world_size: int
+
+
+class Replica(Struct, eq=False):
+    replica_id: str
+    release: Release
+    goal: Goal
+    created_at: float
+    avoid: frozenset[str] = frozenset()
+    """The nodes that were at `max_replicas_per_node` when it was asked for."""
+    state: State = State.PENDING
+    node_id: str | None = None
+    address: Address | None = None
+    rank: ReplicaRank | None = None
+    told: Briefing | None = None
+    updating: bool = False
+    """It has yet to confirm `told`."""
+    reconfiguring: bool = False
+    """That update is to its `user_config`."""
+    inherited: bool = False
+    """An earlier release started it."""
+    leave_by: float | None = None
+    """Its node is draining. It serves until it has been replaced, or until this time."""
+
+    @property
+    def is_up_to_date(self) -> bool:
+        return self.told is not None and self.told.spec is self.goal.spec and not self.updating
+
+
+class App(Struct, eq=False):
     name: str
     asked: AppSpec
-    """What the latest `serve.run` asked for, whatever came of it."""
+    """What the latest deploy asked for, whatever came of it."""
     asked_at: float
-    target: AppSpec | None = None
-    live: AppSpec | None = None
-    """The last version that was wholly ready, which a failed deploy falls back to."""
+    target: Release | None = None
+    live: Release | None = None
+    """The last release that was wholly ready, which a failed deploy falls back to."""
     in_place: bool = False
-    """There was no room for both versions, so new replicas serve as soon as they are ready."""
+    """There was no room for both releases, so new replicas serve as soon as they are ready."""
     failure: str | None = None
     deleting: bool = False
-    replicas: dict[str, Replica] = field(default_factory=dict)
-    troubles: dict[str, Trouble] = field(default_factory=dict)
+    replicas: dict[str, Replica] = {}
 
     @property
     def deploying(self) -> bool:
         return self.target is not None and self.target is not self.live
 
-    def current(self, deployment: DeploymentSpec) -> list[Replica]:
-        """The replicas that count towards a deployment of the target."""
-        return [
-            replica
-            for replica in self.replicas.values()
-            if replica.deployment is deployment and STATES[replica.state].shown_as != "STOPPING"
-        ]
+    @property
+    def restoring(self) -> bool:
+        """A deploy has failed, and a replica has yet to get its old `user_config` back."""
+        return self.failure is not None and any(r.reconfiguring for r in self.replicas.values())
 
-    def is_short_of(self, deployment: DeploymentSpec) -> bool:
-        ready = sum(replica.state not in NOT_READY for replica in self.current(deployment))
-        return ready < deployment.num_replicas
+    def crews(self) -> dict[Goal, list[Replica]]:
+        """The replicas that count towards each goal of the target, oldest first."""
+        if self.target is None:
+            return {}
+        crews: dict[Goal, list[Replica]] = {goal: [] for goal in self.target.goals.values()}
+        for replica in self.replicas.values():
+            if replica.release is self.target and replica.state not in LEAVING:
+                crews[replica.goal].append(replica)
+        return crews
 
-    def status(self) -> tuple[ApplicationStatus, str]:
-        if self.deleting:
-            return ApplicationStatus.DELETING, ""
-        if self.failure is not None:
-            return ApplicationStatus.DEPLOY_FAILED, self.failure
-        assert self.target is not None
-        short = [self._progress(d) for d in self.target.deployments if self.is_short_of(d)]
-        if self.deploying:
-            return ApplicationStatus.DEPLOYING, " ".join(short)
-        return ApplicationStatus.UNHEALTHY if short else ApplicationStatus.RUNNING, " ".join(short)
 
-    def overview(self) -> ApplicationStatusOverview:
-        deployments = {}
-        for deployment in (self.target or self.asked).deployments:
-            if self.target is None and self.failure is not None:
-                status, message = DeploymentStatus.DEPLOY_FAILED, self.failure
-            elif self.target is None or self.deploying:
-                status, message = DeploymentStatus.UPDATING, ""
-            elif self.is_short_of(deployment):
-                status, message = DeploymentStatus.UNHEALTHY, self._progress(deployment)
-            else:
-                status, message = DeploymentStatus.HEALTHY, ""
-            states = Counter(
-                STATES[replica.state].shown_as
-                for replica in self.replicas.values()
-                if replica.deployment.name == deployment.name
-            )
-            deployments[deployment.name] = DeploymentStatusOverview(status, dict(states), message)
-        return ApplicationStatusOverview(*self.status(), self.asked_at, deployments)
-
-    def routes(self) -> AppRoutes:
-        shown = self.live or self.target
-        blocked = {name: each.reason for name, each in self.troubles.items() if each.blocked}
-        return AppRoutes(
-            route_prefix=None if shown is None else shown.route_prefix,
-            ingress=None if shown is None else shown.ingress,
-            version=None if self.target is None else self.target.version,
-            deployments={
-                deployment.name: DeploymentRoute(
-                    None if self.deploying else blocked.get(deployment.name),
-                    deployment.max_queued_requests,
-                    deployment.backpressure_config,
-                    deployment.autoscaling_config is not None,
-                    deployment.logging_config,
-                )
-                for spec in filter(None, (self.live, self.target))
-                for deployment in spec.deployments
-            },
-            replicas=tuple(
-                ReplicaRoute(
-                    replica.replica_id,
-                    replica.deployment.name,
-                    replica.app.version,
-                    replica.deployment.name == replica.app.ingress,
-                    STATES[replica.state].audience,
-                    replica.address,
-                    replica.deployment.max_ongoing_requests,
-                )
-                for replica in self.replicas.values()
-                if replica.address is not None
-            ),
-        )
-
-    def _progress(self, deployment: DeploymentSpec) -> str:
-        if trouble := self.troubles.get(deployment.name):
-            return trouble.reason
-        waiting = [each.state for each in self.current(deployment) if each.state in NOT_READY]
-        doing = waiting[0].value if waiting else "waiting for room"
-        return f"A replica of {deployment.name!r} is {doing}."
+def count_ready(crew: list[Replica]) -> int:
+    return sum([replica.state not in NOT_READY for replica in crew])

@@ -10,15 +10,11 @@ from typing import Any
 from sunglint.core import session
 from sunglint.core.actor_handle import ActorHandle
 from sunglint.core.engine import Engine
-from sunglint.core.strategies import NodeAffinitySchedulingStrategy
-from sunglint.serve._control.controller import ServeController, start_actor
+from sunglint.serve._control.ending import stop_serve_before_session
+from sunglint.serve._control.launch import find_controller, start_controller
 from sunglint.serve._routing.loop_thread import LoopThread, spawn
 from sunglint.serve._routing.router import Call, Routers
 from sunglint.serve._routing.table import Destination, Table
-
-CONTROLLER_NAME = "SERVE_CONTROLLER"
-NAMESPACE = "sunglint.serve"
-_MAX_WATCHERS = 100_000
 
 own_application: str | None = None
 """In a replica, the name of its application."""
@@ -102,22 +98,11 @@ def connect(*, start: bool) -> Client | None:
     global _client, _thread
     engine = session.engine()
     with _lock:
-        if found := engine.find_actor(CONTROLLER_NAME, NAMESPACE):
-            controller: ActorHandle[Any] = ActorHandle(*found)
-        elif start:
-            # Here, so that the ingress's loopback address is this program's.
-            here = NodeAffinitySchedulingStrategy(engine.identity().node_id, soft=False)
-            controller = start_actor(
-                ServeController,
-                name=CONTROLLER_NAME,
-                namespace=NAMESPACE,
-                lifetime="detached",
-                get_if_exists=True,
-                max_concurrency=_MAX_WATCHERS,
-                scheduling_strategy=here,
-            )
-        else:
-            return None
+        if (controller := find_controller(engine)) is None:
+            if not start:
+                return None
+            controller = start_controller(engine)
+        stop_serve_before_session(engine)
         known = _client and not _client.closed and (_client.engine, _client.controller)
         if known != (engine, controller):
             _thread = _thread or LoopThread("serve-handles")

@@ -111,7 +111,7 @@ def choose(table: Table, destination: Destination) -> Choice:
     deployment = app.deployments.get(name) or DeploymentRoute()
     return Choice(
         usable,
-        alive=frozenset(r.replica_id for r in replicas),
+        alive=frozenset([r.replica_id for r in app.replicas]),
         exists=bool(usable) or name in app.deployments,
         error=None if usable else deployment.error,
         name=name,

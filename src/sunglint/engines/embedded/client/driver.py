@@ -8,6 +8,8 @@ import shlex
 import sys
 import threading
 
+from msgspec import structs
+
 from sunglint.core.engine import SessionConfig
 from sunglint.engines.embedded import wire
 from sunglint.engines.embedded.client.engine import EmbeddedEngine
@@ -32,6 +34,7 @@ class DriverEngine(EmbeddedEngine):
         )
         self._join(link, job)
         self._begin(self.welcome)
+        self.session = structs.replace(self.session, ends_with_this_process=bool(link.process))
 
     def shutdown(self) -> None:
         try:
