@@ -25,6 +25,7 @@ COMMANDS = {
     "timeline": "history:timeline",
     "sessions": "sessions_past:sessions",
     "train": "train:train",
+    "serve": "serve:serve",
 }
 
 # Faults of the input or the surroundings. Anything else is a bug, and keeps its traceback.

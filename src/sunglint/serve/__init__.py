@@ -12,11 +12,14 @@ require_extra("serve", "starlette", "uvicorn", "uvloop", "httptools", "websocket
 
 from sunglint.serve import batching, config, context, exceptions, handle, metrics, multiplex, schema
 from sunglint.serve._api import (
+    RunTarget,
     delete,
     get_app_handle,
     get_deployment_handle,
     run,
+    run_many,
     shutdown,
+    shutdown_async,
     start,
     status,
 )
@@ -31,6 +34,7 @@ __all__ = [
     "Application",
     "Deployment",
     "HTTPOptions",
+    "RunTarget",
     "batch",
     "batching",
     "config",
@@ -48,8 +52,10 @@ __all__ = [
     "multiplex",
     "multiplexed",
     "run",
+    "run_many",
     "schema",
     "shutdown",
+    "shutdown_async",
     "start",
     "status",
 ]

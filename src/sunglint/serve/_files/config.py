@@ -43,7 +43,7 @@ class AppConfig:
     runtime_env: Environment = field(default_factory=Environment)
     args: dict[str, Any] = field(default_factory=dict)
     deployments: list[dict[str, Any]] = field(default_factory=list)
-    autoscaling_policy: AutoscalingPolicy | None = None
+    autoscaling_policy: dict[str, Any] | None = None
     logging_config: LoggingConfig | None = None
     external_scaler_enabled: bool = False
 
@@ -92,6 +92,11 @@ def _check_list(value: Any, name: str) -> list[Any]:
     return value
 
 
+def _check_policy(value: Any, name: str) -> dict[str, Any]:
+    """Left as data: pickling the policy itself would import it outside its environment."""
+    return AutoscalingPolicy.of(value, name).model_dump()
+
+
 _FILE_KEYS: dict[str, Check] = {
     "applications": _check_list,
     "proxy_location": check_proxy_location,
@@ -109,7 +114,7 @@ _APP_KEYS: dict[str, Check] = {
     "runtime_env": parse_environment,
     "args": check_mapping,
     "deployments": _check_list,
-    "autoscaling_policy": AutoscalingPolicy.of,
+    "autoscaling_policy": _check_policy,
     "logging_config": LoggingConfig._parse,
     "external_scaler_enabled": check_flag,
 }

@@ -18,6 +18,7 @@ from sunglint.core import ray_alias, session
 from sunglint.core.environment import overlay
 from sunglint.core.specs import Environment
 from sunglint.core.spelling import suggestion
+from sunglint.serve._autoscaling.config import AutoscalingPolicy
 from sunglint.serve._definition.build import Builder, digest, is_users
 from sunglint.serve._definition.deployment import Application, Deployment
 from sunglint.serve._definition.specs import AppSpec
@@ -54,11 +55,25 @@ class ServeImporter:
                     app.import_path, repr(app.args), app.runtime_env, sources, salt
                 ),
             )
-            spec = builder.build(application)
+            spec = structs.replace(builder.build(application), config=app.entry)
+            if app.autoscaling_policy is not None:
+                policy = AutoscalingPolicy.of(app.autoscaling_policy)
+                spec = structs.replace(spec, autoscaling_policy=policy)
+            _import_policies(spec)
         except (TypeError, ValueError) as error:
             return str(error)
-        spec = structs.replace(spec, autoscaling_policy=app.autoscaling_policy, config=app.entry)
         return Built(spec, builder.warnings())
+
+
+def _import_policies(spec: AppSpec) -> None:
+    configs = filter(None, (each.autoscaling_config for each in spec.deployments))
+    for policy in filter(None, (spec.autoscaling_policy, *(each.policy for each in configs))):
+        try:
+            policy.get_policy()
+        except Exception as error:
+            raise ConfigError(
+                f"The policy_function {policy.policy_function!r} cannot be imported: {error!r}"
+            ) from None
 
 
 def load_application(import_path: str, args: dict[str, Any]) -> Application:
