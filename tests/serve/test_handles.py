@@ -70,14 +70,14 @@ def test_an_error_keeps_its_type_and_reaches_the_calls_that_waited_for_it(adder)
     for response, error, message in [
         (handle.fial.remote(), AttributeError, "Did you mean 'fail'"),
         (handle.lock.remote(), TypeError, "cannot pickle"),
-        (handle.count.remote(), TypeError, "is a generator"),
+        (handle.count.remote(), TypeError, "stream=True"),
         (handle.fail.remote(SystemExit(3)), RayTaskError, "SystemExit"),
         (handle.fail_in_thread.remote(StopIteration()), RuntimeError, "StopIteration"),
     ]:
         with pytest.raises(error, match=message):
             response.result()
-    with pytest.raises(ValueError, match="does not support 'stream'"):
-        handle.options(stream=True)
+    with pytest.raises(ValueError, match="does not support '_by_reference'"):
+        handle.options(_by_reference=False)
     assert handle.remote(1).result() == 2
 
 

@@ -21,6 +21,7 @@ from sunglint.serve._routing.table import (
     Address,
     AppRoutes,
     Audience,
+    DeploymentRoute,
     Destination,
     ReplicaRoute,
     Table,
@@ -50,7 +51,7 @@ class Replica:
 
     async def listen(self, folder):
         code = UserCode(DeploymentSpec("D", cloudpickle.dumps((dict, (), {}, None))))
-        code._instance = self
+        code.instance = self
         self.server = ReplicaServer(code, self.limit, SECRET)
         loop, path = asyncio.get_running_loop(), os.path.join(folder, self.name)
         self.listeners = [
@@ -76,7 +77,7 @@ class Pending(Call):
     def __init__(self, router, key):
         arguments = pickle.dumps(([key], {}))
         super().__init__(
-            _wire.HandleCall(next_call_id(), "id", "", "", "", "handle", arguments, []), 0
+            _wire.HandleCall(next_call_id(), "id", "", "", "", "handle", False, arguments, []), 0
         )
         self.outcome = asyncio.get_running_loop().create_future()
         router.submit(self)
@@ -90,7 +91,7 @@ class Pending(Call):
 
 def table(*routes, secret=SECRET, deleted=False):
     return Table(
-        0, secret, {"app": AppRoutes("/", "D", "v", {} if deleted else {"D": None}, routes)}
+        0, secret, {"app": AppRoutes("/", "D", "v", {} if deleted else {"D": DeploymentRoute()}, routes)}
     )
 
 
@@ -116,7 +117,7 @@ def run():
             return replicas[-1]
 
         try:
-            await asyncio.wait_for(scenario(replica), 60)
+            await asyncio.wait_for(scenario(replica), 20)
         finally:
             for each in replicas:
                 each.die()

@@ -13,7 +13,7 @@ R = TypeVar("R", bound=wire.Request)
 
 
 class ServedCall(Generic[R]):
-    """The slot is held until `run` returns, and `run` must send one last reply, whatever happens."""
+    """It holds the slot until `run` returns, which must send one last reply whatever happens."""
 
     __slots__ = ("_room", "_untaken", "_untaken_bytes", "caller", "code", "context", "request")
 
@@ -36,6 +36,10 @@ class ServedCall(Generic[R]):
     async def run(self) -> None:
         raise NotImplementedError
 
+    def interrupt(self, task: asyncio.Task[None]) -> None:
+        """The call has been cancelled. `task` is the one for `run`, and may have ended."""
+        task.cancel()
+
     def on_message(self, message: wire.FollowUp) -> None:
         """Take a later message of this call. One can come before `run` starts."""
         assert isinstance(message, wire.Taken)
@@ -48,9 +52,8 @@ class ServedCall(Generic[R]):
         """Send a part of a stream at once, then wait while the reader is too far behind."""
         self._untaken += 1
         self._untaken_bytes += size
-        self.caller.send(part, size)
         # The producer may not yield to the loop before its next part.
-        self.caller.flush()
+        self.caller.send_now(part)
         while self._untaken >= wire.WINDOW_PARTS or self._untaken_bytes >= wire.WINDOW_BYTES:
             self._room = self._room or asyncio.Event()
             self._room.clear()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
 from msgspec import msgpack
 
+from sunglint.serve._autoscaling.meters import RunningMeter
 from sunglint.serve._replica import http_calls
 from sunglint.serve._replica.handle_calls import ServedHandleCall
 from sunglint.serve._replica.served_call import ServedCall
@@ -25,7 +27,10 @@ class ReplicaServer:
     def __init__(self, code: UserCode, limit: int, secret: bytes) -> None:
         self.code = code
         self.secret = secret
+        self.meter: Any = None
         self.slots: Slots[Caller] = Slots(limit, Caller.offer_slot)
+        self.meter: RunningMeter | None = None
+        self.running = 0
         self._callers: set[Caller] = set()
         self._models: frozenset[str] = frozenset()
         self._deserted = asyncio.Event()
@@ -35,15 +40,22 @@ class ReplicaServer:
 
     def join(self, caller: Caller) -> None:
         self._callers.add(caller)
-        if self._models:
-            caller.send(wire.Models(self._models))
+        caller.send_now(wire.Models(self._models))
+
+    def set_limit(self, limit: int) -> None:
+        """Calls that already run over a lowered limit go on."""
+        self.slots.set_limit(limit)
+
+    def count(self, change: int) -> None:
+        self.running += change
+        if self.meter:
+            self.meter.set(self.running)
 
     def announce_models(self, model_ids: Iterable[str]) -> None:
         """Tell every caller which multiplexed models this replica holds or is loading."""
         self._models = frozenset(model_ids)
         for caller in self._callers:
-            caller.send(wire.Models(self._models))
-            caller.flush()  # The loader may block the loop.
+            caller.send_now(wire.Models(self._models))  # The loader may block the loop.
 
     def forget(self, caller: Caller) -> None:
         self._callers.discard(caller)
@@ -96,12 +108,13 @@ class Caller(wire.Connection):
             else:
                 slots.decline(self)
         if started:
-            self.send(wire.Started(started))
-            self.flush()
+            self._server.count(len(started))
+            self.send_now(wire.Started(started))
 
     def on_closed(self) -> None:
         self._timer.cancel()
         self._server.slots.leave(self)
+        self._written.set()
         for call_id in self._calls:
             self._cancel(call_id)
         if not self._calls:
@@ -116,7 +129,8 @@ class Caller(wire.Connection):
     def offer_slot(self) -> None:
         self._timer.cancel()
         self._timer = self.loop.call_later(_OFFER_S, self._server.slots.decline, self)
-        self.send(wire.SlotOffered())
+        # At once, since the next call may block the loop for as long as the offer lasts.
+        self.send_now(wire.SlotOffered(self._server.slots.has_spare))
 
     def _start(self, request: wire.Request) -> None:
         if isinstance(request, wire.HandleCall):
@@ -128,15 +142,20 @@ class Caller(wire.Connection):
     def _cancel(self, call_id: int) -> None:
         if (running := self._calls.get(call_id)) and not running[0].cancelled:
             call, task = running
-            call.context.cancel()
             # Not at once: a task that is cancelled before its first step runs no `finally`.
-            self.loop.call_soon(task.cancel)
+            self.loop.call_soon(call.interrupt, task)
+            call.context.cancel()
 
     async def _run(self, call: ServedCall[Any]) -> None:
         current_request.set(call.context)
         try:
-            await self._written.wait()  # `Started` must outlive a crash in the user's code.
-            await call.run()
+            if not self._written.is_set():  # `Started` must outlive a crash in the user's code.
+                with contextlib.suppress(asyncio.CancelledError):
+                    await self._written.wait()
+            if call.context.cancelled:
+                self.send(wire.Dropped(call.request.call_id))
+            else:
+                await call.run()
         finally:
             del self._calls[call.request.call_id]
             self._server.slots.release()
@@ -144,3 +163,4 @@ class Caller(wire.Connection):
                 self.flush()
                 if self.closed:
                     self._server.forget(self)
+            self._server.count(-1)

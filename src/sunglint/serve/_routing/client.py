@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from sunglint.core import session
@@ -13,6 +15,7 @@ from sunglint.core.engine import Engine
 from sunglint.serve._control.ending import stop_serve_before_session
 from sunglint.serve._control.launch import find_controller, start_controller
 from sunglint.serve._routing.loop_thread import LoopThread, spawn
+from sunglint.serve._routing.payloads import Locker
 from sunglint.serve._routing.router import Call, Routers
 from sunglint.serve._routing.table import Destination, Table
 
@@ -34,24 +37,41 @@ class Client:
         self.controller = controller
         self.loop = loop
         self.closed = False
-        self._routers = Routers(engine.identity().node_id)
+        self.locker = Locker(controller)
+        self._routers = Routers(engine.identity().node_id, lends=True)
+        self.loan = self._routers.loan
+        self._inbox: deque[Callable[[], object]] = deque()
+        """Work for the loop. Each piece stays until it is done, so that no call overtakes it."""
         self._doubtful: list[tuple[Destination, Call]] = []
         loop.call_soon_threadsafe(spawn, self._follow())
 
     def apply(self, table: Table) -> None:
         """Route by `table` every call that is submitted after this returns."""
-        self.loop.call_soon_threadsafe(self._routers.apply, table)
+        self._post(lambda: self._routers.apply(table))
 
     def submit(self, destination: Destination, call: Call) -> None:
-        self.loop.call_soon_threadsafe(self._submit, destination, call)
+        loan = None if self._inbox else self.loan(destination)
+        if loan is None or not loan.send(call):
+            self._post(lambda: self._submit(destination, call))
 
     def cancel(self, destination: Destination, call: Call) -> None:
-        self.loop.call_soon_threadsafe(lambda: self._routers[destination].cancel(call))
+        self._post(lambda: self._routers[destination].cancel(call))
 
     def close(self) -> None:
         """Fail the calls that remain, and drop the connections."""
         self.closed = True
         self.apply(Table(revision=2**62))
+
+    def _post(self, work: Callable[[], object]) -> None:
+        self._inbox.append(work)
+        self.loop.call_soon_threadsafe(self._empty_inbox)
+
+    def _empty_inbox(self) -> None:
+        while self._inbox:
+            try:
+                self._inbox[0]()
+            finally:
+                self._inbox.popleft()
 
     def _submit(self, destination: Destination, call: Call) -> None:
         router = self._routers[destination]

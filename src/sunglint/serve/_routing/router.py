@@ -1,221 +1,206 @@
 """Sends one process's calls for one deployment to its replicas. All of it runs on one loop.
 
-A call goes at once to the replica that has the fewest of this router's calls. The replica has the
-last word, since it alone sees every caller: when full it refuses, and later offers a slot. Calls
-wait here, never at a replica, so each takes the first slot that comes free anywhere.
+A call goes at once to a replica that has few of this router's calls. The replica has the last
+word, since it alone sees every caller: when full it refuses, and later offers a slot. Calls wait
+here, never at a replica, so each takes the first slot that comes free anywhere.
 """
 
 from __future__ import annotations
 
 import asyncio
-import heapq
-import itertools
-from typing import Any
-
-from msgspec import msgpack
+from time import monotonic
 
 from sunglint.exceptions import ActorDiedError
-from sunglint.serve._routing import http_messages, wire
+from sunglint.serve._autoscaling.meters import QueueMeter
+from sunglint.serve._ids import DeploymentID
+from sunglint.serve._routing import loan as _loan
+from sunglint.serve._routing import wire
+from sunglint.serve._routing.backlog import Backlog, Line
+from sunglint.serve._routing.link import Call, Link, next_call_id
 from sunglint.serve._routing.loop_thread import spawn
-from sunglint.serve._routing.table import Choice, Destination, ReplicaRoute, Table, choose
-from sunglint.serve.exceptions import DeploymentUnavailableError
+from sunglint.serve._routing.pool import Pool
+from sunglint.serve._routing.table import Choice, Destination, Table, choose
+from sunglint.serve._telemetry.router import RouterTelemetry, router_telemetry
+from sunglint.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
-_CONNECT_TIMEOUT_S = 5.0
+__all__ = ["Call", "Router", "Routers", "next_call_id"]
+
 _RECONNECT_S = 0.5
 _CONNECT_ATTEMPTS = 5
-
-next_call_id = itertools.count().__next__
-"""Ids rise, so a call that comes back from a replica regains its place in the queue."""
-
-
-class Call:
-    """One request on its way. Subclasses take its outcome."""
-
-    __slots__ = ("cancelled", "link", "request", "size", "started")
-
-    def __init__(self, request: wire.Request, size: int) -> None:
-        self.request = request
-        self.size = size
-        self.link: Link | None = None
-        self.started = False
-        self.cancelled = False
-
-    def on_reply(self, reply: Any) -> None:
-        raise NotImplementedError
-
-    def on_error(self, error: Exception) -> None:
-        raise NotImplementedError
-
-
-class Link(wire.Connection):
-    """The connection to one replica."""
-
-    role, peer_role = b"caller", b"replica"
-    decoder = msgpack.Decoder(list[wire.ToCaller | http_messages.ToCaller])
-
-    def __init__(self, router: Router, route: ReplicaRoute, secret: bytes, local: bool) -> None:
-        super().__init__(secret)
-        self.router = router
-        self.route = route
-        self.local = local
-        self.calls: dict[int, Call] = {}
-        self.models: frozenset[str] = frozenset()
-        self.wanted = True
-        self.full = False
-        """Other callers fill the replica, and this one is in line for a slot."""
-        self.problem = "it closed the connection"
-
-    async def connect(self) -> None:
-        address = self.route.address
-        try:
-            if self.local or address.tcp is None:
-                await self.loop.create_unix_connection(lambda: self, address.path)
-            else:
-                connecting = self.loop.create_connection(lambda: self, *address.tcp)
-                await asyncio.wait_for(connecting, _CONNECT_TIMEOUT_S)
-        except (OSError, asyncio.TimeoutError) as error:
-            self.problem = f"{address.path if self.local else address.tcp}: {error!r}"
-            self.closed = True
-            self.on_closed()
-
-    def start(self, call: Call) -> None:
-        call.link = self
-        self.calls[call.request.call_id] = call
-        self.send(call.request, call.size)
-
-    def on_authenticated(self) -> None:
-        self.router.on_link_up(self)
-
-    def on_messages(self, messages: list[wire.ToCaller]) -> None:
-        calls = self.calls
-        for message in messages:
-            if isinstance(message, wire.Started):
-                for call_id in message.call_ids:
-                    calls[call_id].started = True
-            elif isinstance(message, wire.SlotOffered):
-                self.router.on_slot_offered(self)
-            elif isinstance(message, wire.Refused):
-                self.full = True
-                self.router.enqueue(calls.pop(message.call_id))
-            elif isinstance(message, wire.Models):
-                self.models = message.model_ids
-            elif message.more:
-                calls[message.call_id].on_reply(message)
-            else:
-                call = calls.pop(message.call_id)
-                call.link = None
-                call.on_reply(message)
-        self.router.advance()
-
-    def on_closed(self) -> None:
-        self.router.on_link_down(self)
+_PATIENCE_S = 1.0
+"""How long a call waits for the replica of its model or session while another has room."""
 
 
 class Router:
-    def __init__(self, destination: Destination, node_id: str) -> None:
+    def __init__(self, destination: Destination, node_id: str, lends: bool = False) -> None:
         self.destination = destination
+        self.available = False
+        """A call would have a replica, now or soon."""
+        self.meter: QueueMeter | None = None
+        self.loan: _loan.Loan | None = None
         self._node_id = node_id
         self._choice = Choice()
         self._secret = b""
         self._links: dict[str, Link] = {}
-        self._usable: list[Link] = []
+        self._connecting: dict[Link, float] = {}
+        """The links on their first attempt, each with the time until which it is waited for."""
         self._leaving: list[Link] = []
         self._failed_connects: dict[str, int] = {}
-        self._turn = 0
-        self._waiting: dict[int, Call] = {}
-        self._order: list[int] = []
-        """A heap of the waiting calls' ids. Those of cancelled calls stay until they surface."""
-
-    @property
-    def available(self) -> bool:
-        """Whether a call would have a replica, now or soon."""
-        return self._choice.exists and self._choice.error is None
+        self._pool = Pool()
+        self._backlog = Backlog()
+        self._unforeseen = 0
+        """How many calls may have been accepted for slots that then proved to be taken."""
+        self._offered: Link | None = None
+        self._impatience: asyncio.TimerHandle | None = None
+        self._rhythm = _loan.Rhythm() if lends else None
+        self._telemetry: RouterTelemetry | None = None
 
     @property
     def idle(self) -> bool:
-        return not self._links and not self._waiting
+        return not self._links and not self._backlog.size
 
     def apply(self, table: Table) -> None:
-        self._choice, self._secret = choose(table, self.destination), table.secret
+        self._recall(self.loan)
+        choice, former = choose(table, self.destination), self._choice
+        self._choice, self._secret = choice, table.secret
+        self.available = choice.exists and choice.error is None
         self._failed_connects = {
-            key: count for key, count in self._failed_connects.items() if key in self._choice.alive
+            key: count for key, count in self._failed_connects.items() if key in choice.alive
         }
+        self._pool.set_homes(route.replica_id for route in choice.usable)
+        app, renamed = self.destination.app, choice.name != former.name
+        if choice.exists and (renamed or not former.exists):
+            self._telemetry = router_telemetry(app, choice.name, self._counts)
+        if self.meter and (renamed or not choice.deployment.autoscales):
+            self.meter.close()
+            self.meter = None
+        if choice.deployment.autoscales and not self.meter:
+            self.meter = QueueMeter(app, choice.name)
+            for link in self._links.values():
+                for call in link.calls.values():
+                    if not call.started:
+                        self.meter.sent()
         self._connect()
+
+    def refusal(self) -> Exception | None:
+        """The error for a call that came now, which is then counted as rejected."""
+        if not self.available:
+            return self._unavailable()
+        return self._rejection() if self._excess() >= 0 and not self._pool.open else None
 
     def submit(self, call: Call) -> None:
         if call.cancelled:
             return
+        if self.loan:
+            self._recall(self.loan)
+        if self._telemetry:
+            self._telemetry.requested(call.request.route)
         if not self.available:
             call.on_error(self._unavailable())
-        elif not self._waiting and (link := self._pick()):
-            link.start(call)
+        elif call.request.model_id not in self._backlog.lines and (link := self._place(call)):
+            self._start(link, call)
+        elif self._excess() >= 0:
+            call.on_error(self._rejection())
         else:
-            self.enqueue(call)
+            self._enqueue(call)
+            self.advance()
+        if self._rhythm:
+            self._rhythm.note_call(call, monotonic())
 
     def cancel(self, call: Call) -> None:
+        self._recall(self.loan)
         call.cancelled = True
         if call.link is not None:
             call.link.send(wire.Cancel(call.request.call_id))
-        elif self._waiting.pop(call.request.call_id, None):
-            if len(self._order) > 2 * len(self._waiting):
-                self._order = sorted(self._waiting)
+        elif self._backlog.remove(call):
             self.advance()
-
-    def enqueue(self, call: Call) -> None:
-        call.link = None
-        if not call.cancelled:
-            self._waiting[call.request.call_id] = call
-            heapq.heappush(self._order, call.request.call_id)
 
     def advance(self) -> None:
         """Send what can be sent, fail what never can, and hang up on replicas that are done."""
-        while self._waiting and (link := self._pick()):
-            link.start(self._next())
-        if self._waiting and not self._links and not self.available:
-            self._fail_waiting(self._unavailable())
+        backlog = self._backlog
+        if backlog.size:
+            self._dispatch()
+            if self._unforeseen and (excess := min(self._unforeseen, self._excess())) > 0:
+                for call in backlog.remove_newest(excess):
+                    call.on_error(self._rejection())
+            if not self._links and not self.available:
+                self._fail_waiting(self._unavailable())
+        elif self._rhythm and not self.loan and self._rhythm.deserves_loan(monotonic()):
+            self._lend()
+        self._unforeseen = 0
+        if self.meter:
+            self.meter.set(backlog.size)
         # A stopping replica serves until its callers hang up, so no request meets a closed door.
         for link in self._leaving:
-            if not link.calls and not (self._waiting and link in self._usable):
+            if not link.calls and not (backlog.size and link in self._pool):
+                self._pool.discard(link)
                 link.close()
 
-    def on_slot_offered(self, link: Link) -> None:
-        if self._waiting and link in self._usable and not link.closed:
-            link.start(self._next())
-            link.full = bool(self._waiting)
-            if link.full:
-                link.send(wire.WantSlot())
-        else:
-            link.full = False
-            link.send(wire.DeclineSlot())
+    def on_ended(self, link: Link) -> None:
+        self._pool.update(link)
 
-    def on_link_up(self, link: Link) -> None:
-        self._failed_connects.pop(link.route.replica_id, None)
-        self._sort_links()
+    def on_refused(self, link: Link, call: Call | None) -> None:
+        link.full = True
+        self._pool.update(link)
+        if call is not None:
+            self._unforeseen += 1
+            self._take_back(call)
+
+    def on_slot_offered(self, link: Link, has_more: bool) -> None:
+        link.full, self._offered = False, link
+        self._pool.update(link)
+        self._dispatch(only_one=not has_more)
+        if self._offered:
+            self._offered = None
+            link.send(wire.DeclineSlot())
+        elif self._backlog.size and not has_more:
+            link.full = True
+            self._pool.update(link)
+            link.send(wire.WantSlot())
+
+    def on_models(self, link: Link, model_ids: frozenset[str]) -> None:
+        self._pool.discard(link)
+        link.models = model_ids
+        if not link.ready:
+            link.ready = True
+            self._connecting.pop(link, None)
+            self._failed_connects.pop(link.route.replica_id, None)
+            if not link.wanted:
+                self._leaving.append(link)
+        if self._is_usable(link):
+            self._pool.add(link)
 
     def on_link_down(self, link: Link) -> None:
         replica_id = link.route.replica_id
         if self._links.get(replica_id) is not link:
             return
+        self._recall(self.loan)
         del self._links[replica_id]
+        self._connecting.pop(link, None)
+        self._pool.discard(link)
+        self._leaving = [each for each in self._leaving if each is not link]
         calls, link.calls = link.calls, {}
         for call in calls.values():
-            # Over TCP, word that a call had started can be lost with the machine.
-            if call.started or not link.local:
-                call.link = None
-                message = f"Replica {replica_id} of {self.destination} died during this request."
-                call.on_error(ActorDiedError(error_msg=message))
-            else:
-                self.enqueue(call)
+            if not call.started and link.knows_all_starts:
+                self._take_back(call)
+                continue
+            if self.meter and not call.started:
+                self.meter.read()
+            call.link = None
+            message = f"Replica {replica_id} of {self.destination} died during this request."
+            call.on_error(ActorDiedError(error_msg=message))
         if link.wanted:
             failures = self._failed_connects.get(replica_id, 0) + 1
             self._failed_connects[replica_id] = failures
-            link.loop.call_later(_RECONNECT_S, self._connect)
-            if failures >= _CONNECT_ATTEMPTS and not any(
-                other.authenticated for other in self._links.values()
-            ):
+            link.loop.call_later(_RECONNECT_S, self._reconnect, replica_id)
+            if failures >= _CONNECT_ATTEMPTS and not any(e.ready for e in self._links.values()):
                 message = f"No replica of {self.destination} can be reached: {link.problem}"
-                self._fail_waiting(DeploymentUnavailableError(message))
-        self._sort_links()
+                self._fail_waiting(DeploymentUnavailableError(self._deployment_id(), message))
+        self.advance()
+
+    def _reconnect(self, replica_id: str) -> None:
+        if replica_id in self._failed_connects and replica_id not in self._links:
+            self._connect()
 
     def _connect(self) -> None:
         wanted = {route.replica_id: route for route in self._choice.usable}
@@ -223,63 +208,158 @@ class Router:
             if replica_id not in self._links:
                 local = route.address.tcp is None or route.address.node_id == self._node_id
                 link = self._links[replica_id] = Link(self, route, self._secret, local)
+                if replica_id not in self._failed_connects:
+                    self._connecting[link] = monotonic() + _PATIENCE_S
                 spawn(link.connect())
-        for replica_id, link in list(self._links.items()):
+        self._leaving = []
+        for replica_id, link in self._links.items():
             link.wanted = replica_id in wanted
+            link.route = wanted.get(replica_id, link.route)
             if replica_id not in self._choice.alive:
                 link.close()  # A lost machine closes no connection.
-        self._sort_links()
-
-    def _sort_links(self) -> None:
-        # The calls that a deleted deployment had accepted still go to its stopping replicas.
-        deleted = not self._choice.exists
-        links = self._links.values()
-        self._usable = [link for link in links if link.authenticated and (link.wanted or deleted)]
-        self._leaving = [
-            link for link in links if not link.wanted and (link.authenticated or not deleted)
-        ]
+            if self._is_usable(link):
+                self._pool.add(link)
+            else:
+                self._pool.discard(link)
+            if not link.wanted and (link.ready or self._choice.exists):
+                self._leaving.append(link)
         self.advance()
 
-    def _pick(self) -> Link | None:
-        best, links = None, self._usable
-        self._turn += 1
-        for offset in range(len(links)):
-            link = links[(self._turn + offset) % len(links)]
-            load = len(link.calls)
-            if link.full or link.closed or load >= link.route.max_ongoing_requests:
-                continue
-            if load == 0:
-                return link
-            if best is None or load < len(best.calls):
-                best = link
-        return best
+    def _is_usable(self, link: Link) -> bool:
+        # The calls that a deleted deployment had accepted still go to its stopping replicas.
+        return link.ready and not link.closed and (link.wanted or not self._choice.exists)
 
-    def _next(self) -> Call:
-        while (call := self._waiting.pop(heapq.heappop(self._order), None)) is None:
-            pass
-        return call
+    def _dispatch(self, only_one: bool = False) -> None:
+        """With `only_one`, stop once the slot on offer has been taken."""
+        backlog = self._backlog
+        while backlog.size and self._pool.open and (self._offered or not only_one):
+            self._recall(self.loan)
+            for line in backlog.lines.values():
+                if link := self._place(call := line.first(), line):
+                    break
+            else:
+                return self._await_impatience()
+            backlog.remove(call)
+            self._start(link, call)
+        return None
+
+    def _place(self, call: Call, line: Line | None = None) -> Link | None:
+        request, pool = call.request, self._pool
+        if request.model_id:
+            holders = pool.holders(request.model_id)
+            if link := pool.least_busy_of(holders):
+                return link
+            now = monotonic()
+            if holders:
+                # One more replica at a time, since each must load the model and may evict another.
+                if line is None or now < line.since + _PATIENCE_S:
+                    return None
+                line.since = now
+            elif any(now < until for until in self._connecting.values()):
+                return None
+            return pool.new_holder(request.model_id, request.call_id)
+        if request.session_id and (home := self._links.get(pool.home(request.session_id) or "")):
+            if home in pool.open:
+                return home
+            if monotonic() < self._connecting.get(home, 0):
+                return None
+        return pool.least_busy()
+
+    def _await_impatience(self) -> None:
+        """Every waiting call prefers a replica that has no room. Look again when one gives up."""
+        if self._impatience:
+            self._impatience.cancel()
+        now = monotonic()
+        times = [line.since + _PATIENCE_S for line in self._backlog.lines.values()]
+        ahead = [time - now for time in (*times, *self._connecting.values()) if time > now]
+        delay_s = min(ahead, default=0) + 0.001
+        self._impatience = asyncio.get_running_loop().call_later(delay_s, self.advance)
+
+    def _start(self, link: Link, call: Call) -> None:
+        self._adopt(link, call)
+        link.send(call.request, call.size)
+        if link is self._offered:
+            self._offered = None
+        call.on_sent()
+
+    def _adopt(self, link: Link, call: Call) -> None:
+        call.link = link
+        link.calls[call.request.call_id] = call
+        if len(link.calls) >= link.route.max_ongoing_requests:
+            self._pool.update(link)
+        if self.meter and not call.started:
+            self.meter.sent()
+
+    def _take_back(self, call: Call) -> None:
+        if self.meter:
+            self.meter.read()
+        call.link = None
+        if not call.cancelled:
+            self._enqueue(call)
+
+    def _enqueue(self, call: Call) -> None:
+        self._backlog.add(call, monotonic())
+        call.on_queued()
+
+    def _lend(self) -> None:
+        link = next(iter(self._pool.open), None)
+        if link and link.local and link.wanted and not link.calls and (channel := link.lend()):
+            loan = self.loan = _loan.Loan(link, channel, self._recall)
+            self._term = link.loop.call_later(_loan.TERM_S + _loan.QUICK_S, self._recall, loan)
+
+    def _recall(self, loan: _loan.Loan | None) -> None:
+        if loan is None or loan is not self.loan or self._rhythm is None:
+            return
+        for call in loan.end():
+            self._adopt(loan.link, call)
+        self.loan = None
+        self._term.cancel()
+        loan.link.take_back()
+        self._rhythm.note_loan(loan, monotonic())
+        if self._telemetry:
+            for route in loan.routes:
+                self._telemetry.requested(route)
+
+    def _excess(self) -> int:
+        """How far the queue is over its limit. A call that waits for a connection is not queued."""
+        limit = self._choice.deployment.max_queued_requests
+        if limit < 0 or self._backlog.size < limit:
+            return -1
+        coming = sum(link.route.max_ongoing_requests for link in self._connecting)
+        return self._backlog.size - limit - coming
+
+    def _rejection(self) -> BackPressureError:
+        if self.meter:
+            self.meter.reject()
+        limit = self._choice.deployment.max_queued_requests
+        reply = self._choice.deployment.backpressure
+        return BackPressureError(self._backlog.size, limit, reply.status_code, reply.retry_after_s)
 
     def _fail_waiting(self, error: Exception) -> None:
-        waiting, self._waiting, self._order = self._waiting, {}, []
-        for call in waiting.values():
+        for call in self._backlog.remove_newest(self._backlog.size):
             call.on_error(error)
 
     def _unavailable(self) -> Exception:
         if self._choice.error is not None:
-            return DeploymentUnavailableError(
-                f"The {self.destination} has no replica. {self._choice.error}"
-            )
-        return DeploymentUnavailableError(
-            f"There is no {self.destination}: it was deleted, or Serve has stopped."
-        )
+            message = f"The {self.destination} has no replica. {self._choice.error}"
+        else:
+            message = f"There is no {self.destination}: it was deleted, or Serve has stopped."
+        return DeploymentUnavailableError(self._deployment_id(), message)
+
+    def _deployment_id(self) -> DeploymentID:
+        return DeploymentID(self.destination.deployment or self._choice.name, self.destination.app)
+
+    def _counts(self) -> tuple[int, int]:
+        return self._backlog.size, sum(len(link.calls) for link in self._links.values())
 
 
 class Routers:
     """This process's routers, kept up to date with the newest table that it has seen."""
 
-    def __init__(self, node_id: str) -> None:
+    def __init__(self, node_id: str, lends: bool = False) -> None:
         self.table = Table()
         self._node_id = node_id
+        self._lends = lends
         self._routers: dict[Destination, Router] = {}
 
     def apply(self, table: Table) -> bool:
@@ -288,13 +368,18 @@ class Routers:
         self.table = table
         for destination, router in list(self._routers.items()):
             router.apply(table)
-            if router.idle and not router.available:
+            if router.idle and not router.available and not router.meter:
                 del self._routers[destination]
         return True
+
+    def loan(self, destination: Destination) -> _loan.Loan | None:
+        """For any thread."""
+        router = self._routers.get(destination)
+        return None if router is None else router.loan
 
     def __getitem__(self, destination: Destination) -> Router:
         router = self._routers.get(destination)
         if router is None:
-            router = self._routers[destination] = Router(destination, self._node_id)
+            router = self._routers[destination] = Router(destination, self._node_id, self._lends)
             router.apply(self.table)
         return router

@@ -52,10 +52,21 @@ class Reply(Message):
     """The call goes on, and keeps its slot."""
 
 
+class Parcel(Message):
+    """A pickle whose refs and actor handles wait in the locker, under `key`."""
+
+    key: str
+    data: bytes
+
+
+Payload = bytes | Parcel
+
+
 class HandleCall(Request, tag=1):
     method: str
-    arguments: bytes
-    filled: list[tuple[int | str, bytes]]
+    stream: bool
+    arguments: Payload
+    filled: list[tuple[int | str, Payload]]
     """Pickled values for the positions and keywords that held a response or a ref."""
 
 
@@ -91,22 +102,31 @@ class Refused(Message, tag=8):
 
 
 class SlotOffered(Message, tag=9):
-    pass
+    has_more: bool
+    """Other slots are free too, so the caller need not ask for each."""
 
 
 class Result(Reply, tag=10):
+    """With `more`, an item of a stream."""
+
     failed: bool
-    value: bytes
+    value: Payload
 
 
 class Models(Message, tag=11):
-    """The multiplexed models that the replica holds or is loading."""
+    """The multiplexed models that the replica holds or is loading. Also its first word."""
 
     model_ids: frozenset[str]
 
 
+class Dropped(Message, tag=12):
+    """The call was cancelled before it ran, and its slot is free."""
+
+    call_id: int
+
+
 ToReplica = HandleCall | Cancel | Taken | WantSlot | DeclineSlot
-ToCaller = Started | Refused | SlotOffered | Result | Models
+ToCaller = Started | Refused | SlotOffered | Result | Models | Dropped
 
 _encode = msgpack.Encoder().encode
 
@@ -114,6 +134,22 @@ _encode = msgpack.Encoder().encode
 def check_size(size: int, what: str) -> None:
     if size > MAX_PAYLOAD_BYTES:
         raise ValueError(f"{what} would take {size} bytes, and the limit is {MAX_PAYLOAD_BYTES}.")
+
+
+def frame(message: Message) -> bytes:
+    body = _encode((message,))
+    return _LENGTH.pack(len(body)) + body
+
+
+def unframe(data: bytes, decoder: msgpack.Decoder[Any]) -> list[Message]:
+    """The messages in `data`, or none unless it is whole frames."""
+    messages, end = [], 0
+    while end + _LENGTH.size <= len(data):
+        start = end + _LENGTH.size
+        end = start + _LENGTH.unpack_from(data, end)[0]
+        if end <= len(data):
+            messages += decoder.decode(data[start:end])
+    return messages if end == len(data) else []
 
 
 class Connection(asyncio.Protocol):
@@ -126,6 +162,7 @@ class Connection(asyncio.Protocol):
         self.authenticated = False
         self.closed = False
         self._secret = secret
+        self._flush_is_due = False
         self._challenge = os.urandom(_TOKEN)
         self._answered = False
         self._transport: asyncio.Transport | None = None
@@ -134,7 +171,7 @@ class Connection(asyncio.Protocol):
         self._unsent_bytes = 0
 
     def on_authenticated(self) -> None:
-        raise NotImplementedError
+        """The peer has proved that it knows the secret."""
 
     def on_messages(self, messages: list[Any]) -> None:
         raise NotImplementedError
@@ -144,18 +181,25 @@ class Connection(asyncio.Protocol):
 
     def send(self, message: Message, size: int = 0) -> None:
         """Queue a message for the end of this turn of the loop. `size` is that of its payload."""
-        if not self._unsent:
-            self.loop.call_soon(self.flush)
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            self.loop.call_soon(self._end_turn)
         self._unsent.append(message)
         self._unsent_bytes += size
         if self._unsent_bytes > _FLUSH_BYTES:
             self.flush()
 
+    def send_now(self, message: Message) -> None:
+        self._unsent.append(message)
+        self.flush()
+
     def flush(self) -> None:
+        if not self._unsent:
+            return
         messages, self._unsent, self._unsent_bytes = self._unsent, [], 0
-        if messages and self._transport is not None and not self._transport.is_closing():
-            frame = _encode(messages)
-            self._transport.writelines((_LENGTH.pack(len(frame)), frame))
+        if self._transport is not None and not self._transport.is_closing():
+            body = _encode(messages)
+            self._transport.writelines((_LENGTH.pack(len(body)), body))
 
     def close(self) -> None:
         """Hang up, without waiting for a peer that may never read again."""
@@ -196,6 +240,10 @@ class Connection(asyncio.Protocol):
                     self.data_received(data)
         self._transport = None
         self.on_closed()
+
+    def _end_turn(self) -> None:
+        self._flush_is_due = False
+        self.flush()
 
     def _shake_hands(self) -> bool:
         assert self._transport is not None
