@@ -219,7 +219,7 @@ def start(
     if grpc_port is not None:
         raise CommandError("Sunglint does not support gRPC, and so no --grpc-port.", BAD_USAGE)
     join_lasting(address)
-    chosen = None if http_host is http_port is None else {"host": http_host, "port": http_port}
+    chosen = {"host": http_host, "port": http_port} if http_host or http_port else None
     sunglint.serve.start(proxy_location, chosen)
     print("Serve is running.")
 

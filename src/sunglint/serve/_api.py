@@ -80,7 +80,7 @@ def run(
     *,
     external_scaler_enabled: bool = False,
     **others: Any,
-) -> DeploymentHandle:
+) -> DeploymentHandle[Any]:
     """Deploy an application, and return a handle to it once every replica is ready.
 
     One of the same name is replaced without losing a request. If the new one cannot start, this
@@ -99,7 +99,7 @@ def run_many(
     wait_for_ingress_deployment_creation: bool = True,
     wait_for_applications_running: bool = True,
     **others: Any,
-) -> list[DeploymentHandle]:
+) -> list[DeploymentHandle[Any]]:
     """Deploy several applications side by side. If they do not fit together, none is deployed.
 
     The handles take calls at once, whichever way the two `wait_for` arguments are set. Without
@@ -157,7 +157,7 @@ def status() -> ServeStatus:
     return ServeStatus()
 
 
-def get_app_handle(name: str) -> DeploymentHandle:
+def get_app_handle(name: str) -> DeploymentHandle[Any]:
     """A handle to an application's ingress deployment."""
     return DeploymentHandle(Destination(name, _routes(name).ingress))
 
@@ -167,7 +167,7 @@ def get_deployment_handle(
     app_name: str | None = None,
     _check_exists: bool = True,
     _record_telemetry: bool = True,
-) -> DeploymentHandle:
+) -> DeploymentHandle[Any]:
     """A handle to any deployment. Inside a replica, `app_name` defaults to its own."""
     app_name = app_name or _client.own_application
     if app_name is None:

@@ -16,7 +16,7 @@ from sunglint.serve._files.importing import load_application
 
 
 def generate_config(import_paths: Sequence[str]) -> dict[str, Any]:
-    applications = []
+    applications: list[dict[str, Any]] = []
     for number, import_path in enumerate(import_paths, 1):
         name = f"app{number}"
         builder = Builder(name, "/" if len(import_paths) == 1 else f"/{name}")
