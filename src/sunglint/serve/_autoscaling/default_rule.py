@@ -1,4 +1,4 @@
-"""Sunglint's own rule: the target over 30 s, bursts over 2 s, and slots kept for the next. Pure."""
+"""Sunglint's own rule: the target over 15 s, bursts over 2 s, and slots kept for the next. Pure."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from sunglint.serve._autoscaling.demand import Demand, aggregated_demand, demand
 from sunglint.serve._autoscaling.pace import TOLERANCE, Pace
 from sunglint.serve._autoscaling.ray_rule import LOOK_AGAIN_S, without_data
 
-STEADY_S = 30.0
+STEADY_S = 15.0
 _RECENT_S = 2.0
 _BURST_DEVIATIONS = 4
 _FULLEST = 0.8
@@ -57,7 +57,7 @@ class DefaultRule:
             need, reason = wake, f"{ongoing:g} waiting and no replica ready"
         size = self._pace.size(observation, now, _tidied(need), _tidied(reserve))
         again_at = self._pace.due_at
-        if load.ongoing(window_s, "mean") or load.rejected(window_s):
+        if ongoing or load.ongoing(window_s, "mean") or load.rejected(window_s):
             again_at = min(now + LOOK_AGAIN_S, again_at or math.inf)
         inputs = {
             "ongoing": cause.ongoing,

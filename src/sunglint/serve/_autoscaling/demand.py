@@ -54,6 +54,9 @@ def demand(
     growth = waiting - (load.queued(window_s, "min") or 0.0)
     offered = plain.offered - queued + growth * service_s / window_s
     draining = waiting * service_s / max(observation.startup_s or 0.0, _SHORTEST_DRAIN_S)
+    if waiting:
+        # A handler that blocks its event loop runs one request, however many slots it has.
+        running = max(running, min(plain.ongoing, observation.ready * slots))
     # Clients that wait for their answers send no more than is served, so arrivals understate
     # them. Room for twice what runs lets them show what they want.
     enough = max(max(offered, 2 * running) / min(target, slots), (offered + draining) / slots)

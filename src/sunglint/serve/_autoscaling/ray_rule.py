@@ -76,11 +76,14 @@ class RayRule:
         ongoing = load.ongoing(window_s, function)
         if ongoing is None:
             return without_data(observation, config)
+        latest = load.ongoing(0, "mean") or 0.0
+        if not ready:
+            ongoing = ongoing or latest  # The first request has had no time to move the aggregate.
         size = damped(wanted_by_ray(ongoing, ready, target, config), ready, config)
         if ready or not size:
             size = self._delay.apply(size, target, now)
         size = bounded(size, config)
-        if size != target or load.ongoing(window_s, "mean"):
+        if size != target or latest or load.ongoing(window_s, "mean"):
             again_at = min(now + LOOK_AGAIN_S, self._delay.due_at or math.inf) if ready else None
         else:
             again_at = self._delay.due_at if target > config.min_replicas else None

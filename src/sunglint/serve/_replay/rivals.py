@@ -28,9 +28,10 @@ class KnativeRule:
     def decide(self, observation: Observation, now: float) -> Decision:
         load, target = observation.load, observation.target
         # Its activator does not wait for the tick when a request finds no replica.
-        if now < self._tick_at and (target or not load.ongoing(0, "mean")):
+        latest = load.ongoing(0, "mean")
+        if now < self._tick_at and (target or not latest):
             return Decision(target, "between ticks", {}, self._tick_at)
-        self._tick_at = now + _TICK_S
+        self._tick_at = (now // _TICK_S + 1) * _TICK_S
         ready = max(1, observation.ready)
         stable, panic = (
             math.ceil((load.ongoing(window_s, "mean") or 0) / self._config.target_ongoing_requests)
@@ -44,12 +45,13 @@ class KnativeRule:
         size = max(ready // _MOST_DOWN, min(_MOST_UP * ready, size))
         if self._panicked_at is not None:
             size = self._panic_size = max(size, self._panic_size)
-        if size:
-            self._needed_at = now
+        if size or latest:
+            size, self._needed_at = max(1, size), now
         elif target and now - self._needed_at < _TO_ZERO_GRACE_S:
             size = 1
         size = bounded(size, self._config)
-        at_rest = not stable and self._panicked_at is None and size == self._config.min_replicas
+        is_idle = not (stable or latest) and self._panicked_at is None
+        at_rest = is_idle and size == self._config.min_replicas
         reason = "stable" if self._panicked_at is None else "panic"
         inputs = {"stable": stable, "panic": panic}
         return Decision(size, reason, inputs, None if at_rest else self._tick_at)

@@ -74,7 +74,8 @@ class _Count:
         if function != "mean":
             return (max if function == "max" else min)(values[first:])
         before = areas[first] + values[first] * (start - times[first])
-        return (areas[-1] + values[-1] * (now - times[-1]) - before) / (now - start)
+        # Rounded, or the error of subtracting would turn a steady 6 into a little more.
+        return round((areas[-1] + values[-1] * (now - times[-1]) - before) / (now - start), 9)
 
 
 class _ExactLoad:

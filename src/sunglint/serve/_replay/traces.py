@@ -110,7 +110,7 @@ def _table(text: str, time_column: str | None) -> tuple[list[str], Iterator[tupl
 
 
 def _rows(lines: Iterator[str], delimiter: str, first_line: int) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = first_line
     try:
         for row in reader:
