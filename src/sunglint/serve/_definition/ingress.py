@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import inspect
+import types
 from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
@@ -52,8 +53,7 @@ def ingress(app: Any = None) -> Callable[..., Any]:
         # A subclass, so that one class can go with several applications.
         name = "ASGIIngressDeployment" if cls is None else base.__name__
         hooks = {"_serve_app_source": source, "_serve_lifespan": _lifespan}
-        decorated: type[T] = type(base)(name, (base,), names | hooks)
-        return decorated
+        return types.new_class(name, (base,), exec_body=lambda body: body.update(names | hooks))
 
     return decorate
 
@@ -82,13 +82,16 @@ class AppSource:
         self._methods = views.claim(app, cls)
         self._home = cls.__module__, cls.__qualname__
         self._problem: str | None = None
+        self._globals: dict[str, Any] = {}
         self._trying = False
         views.teach_pickle()
+        views.resolve_annotations(app)  # The class's methods are pickled before this object is.
 
     async def build(self, instance: object) -> Any:
         if self._problem is not None:
             return await self._imported().build(instance)
         if self._app is None or _is_factory(self._app):
+            getattr(self._app, "__globals__", {}).update(self._globals)
             app = (self._app or getattr(instance, _BUILDER))()
             app = await app if inspect.isawaitable(app) else app
             if not callable(app):
@@ -101,11 +104,12 @@ class AppSource:
         if self._trying:  # A route's method may lead back to its class, and so to here.
             return {}
         views.resolve_annotations(self._app)
-        state, self._trying = dict(vars(self)), True
+        state = {**vars(self), "_globals": views.annotation_globals(self._app)}
+        self._trying = True
         try:
             pickling.dumps(self._app)
         except Exception as error:
-            state.update(_app=None, _methods=[], _problem=str(error))
+            state.update(_app=None, _methods=[], _globals={}, _problem=str(error))
             module, name = self._home
             if module in ("__main__", __name__) or "<locals>" in name:
                 raise TypeError(self._advice(str(error))) from error

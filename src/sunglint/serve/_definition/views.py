@@ -7,18 +7,23 @@ FastAPI is the user's, so nothing here imports it.
 
 from __future__ import annotations
 
+import __future__
+
 import contextlib
 import copyreg
 import dataclasses
 import inspect
+import re
 import sys
 import typing
 import weakref
 from collections.abc import Callable, Iterator
-from types import MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 Endpoint = Callable[..., Any]
+
+_DECLARATIONS = (type, FunctionType, ModuleType)
 
 _definers: weakref.WeakKeyDictionary[Endpoint, weakref.ref[type]] = weakref.WeakKeyDictionary()
 """Tells apart the routes of classes that share a name, as when a notebook's cell runs again."""
@@ -79,6 +84,26 @@ def resolve_annotations(app: Any) -> None:
             # A name that only a type checker knows is FastAPI's to judge.
             with contextlib.suppress(NameError, TypeError, ValueError, AttributeError):
                 pending += _resolve(target)
+
+
+def annotation_globals(factory: Any) -> dict[str, Any]:
+    """What the annotations inside a function may name, where those are strings."""
+    code = getattr(factory, "__code__", None)
+    if code is None or not code.co_flags & __future__.annotations.compiler_flag:
+        return {}
+    pending, words = [code], set()
+    while pending:
+        constant = pending.pop()
+        if isinstance(constant, str):
+            words.update(re.findall(r"\w+", constant))
+        elif isinstance(constant := getattr(constant, "co_consts", constant), tuple):
+            pending += constant
+    return {
+        name: value
+        for name, value in factory.__globals__.items()
+        if name in words
+        and (isinstance(value, _DECLARATIONS) or type(value).__module__ in ("typing", "types"))
+    }
 
 
 def _resolve(target: Any) -> list[Any]:

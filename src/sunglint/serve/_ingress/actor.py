@@ -23,6 +23,7 @@ _DRAIN_S = 600
 """A bound for endless streams. Replicas that are stopping end theirs much sooner."""
 _LAST_REPLIES_S = 20
 _YOUNG_OBJECTS = 20_000
+_KEPT_BLOCK_BYTES = 2**24
 
 
 class ServeIngress:
@@ -31,6 +32,9 @@ class ServeIngress:
         # At the default threshold, the requests in flight alone keep the collector running.
         gc.freeze()
         gc.set_threshold(_YOUNG_OBJECTS)
+        # glibc keeps freed blocks up to the largest size that it has seen freed. Without this, the
+        # pages of every large body are given back, and faulted in again for the next.
+        bytes(_KEPT_BLOCK_BYTES)
 
     async def start(self, options: HTTPOptions, table: Table) -> OSError | None:
         """Listen, or return why that cannot be done."""

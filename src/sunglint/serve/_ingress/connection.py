@@ -77,7 +77,7 @@ class _PipelineFirst(FlowControl):
             super().resume_reading()
 
 
-class HttpConnection(Watched, HttpToolsProtocol):  # type: ignore[misc]
+class HttpConnection(Watched, HttpToolsProtocol):
     def __init__(self, options: HTTPOptions, **arguments: Any) -> None:
         super().__init__(options, **arguments)
         self.ws_protocol_class = cast(Any, self._websocket)

@@ -92,6 +92,8 @@ class Exchange(Call):
     def on_sent(self) -> None:
         if self.uploads is not None:
             self.uploads.release(self)
+        if self.client_left:
+            self.tell(ClientLeft(self.request.call_id))
 
     def on_client_lost(self) -> None:
         self.client_left = True

@@ -188,7 +188,7 @@ class Gateway:
             body: bytes = (await receive())["body"]
             http_relay.check_length(len(body), self._options)
             return body
-        if refusal := getattr(self._routers[route.destination], "refusal", lambda: None)():
+        if refusal := self._routers[route.destination].refusal():
             raise refusal
         return await http_relay.read_body(exchange, receive, route.uploads, self._options)
 

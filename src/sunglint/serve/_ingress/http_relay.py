@@ -87,7 +87,7 @@ async def relay(exchange: Exchange, send: Send) -> bool:
         ends = part.complete or is_head
         await send({"type": "http.response.body", "body": body, "more_body": not ends})
         if ends or exchange.client_left:
-            return part.complete
+            return bool(part.complete)
         if not part.more:
             exchange.status = 500
             raise BrokenOff

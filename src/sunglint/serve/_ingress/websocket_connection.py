@@ -9,7 +9,7 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 from sunglint.serve._ingress.connection import CONNECTION, Watched
 
 
-class WebSocketConnection(Watched, WebSocketsSansIOProtocol):  # type: ignore[misc]
+class WebSocketConnection(Watched, WebSocketsSansIOProtocol):
     async def run_asgi(self) -> None:
         cast(dict[str, Any], self.scope)[CONNECTION] = self
         await super().run_asgi()
