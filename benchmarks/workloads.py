@@ -244,6 +244,24 @@ WORKLOADS = {
             "from_zero_s": cost("first reply from zero replicas (s)"),
         },
     ),
+    "scaling": Workload(
+        "Autoscaling with the defaults, up to 4 replicas",
+        {SUNGLINT: "autoscaling.py", "ray": "autoscaling.py"},
+        {
+            "full_size_s": cost("10 clients of a 0.3 s handler, until 4 replicas (s)"),
+            "replicas_woken": rate("replicas that share 100 calls made at zero"),
+            "backlog_s": cost("until those calls are answered (s)"),
+        },
+    ),
+    "tick": Workload(
+        "The autoscaler with new reports from 1,000 replicas and 100 handles",
+        {SUNGLINT: "autoscaling_tick.py"},
+        {
+            "tick_ms": cost("a tick (ms)"),
+            "slowest_tick_ms": cost("the slowest tick (ms)"),
+            "report_us": cost("storing a report (µs)"),
+        },
+    ),
     "embedding": Workload(
         "all-MiniLM-L6-v2 behind HTTP, in batches of up to 32",
         {SUNGLINT: "embedding.py", "ray": "embedding.py"},
