@@ -10,6 +10,8 @@ from ray import serve
 
 CLIENTS, CALLS_AT_ZERO, MOST = 10, 100, 4
 GIVE_UP_S = 150
+IDLE_S = 30
+"""Ahead of the burst, or the averages would have no quiet past to overcome."""
 
 
 @serve.deployment(ray_actor_options={"num_cpus": 0})
@@ -37,6 +39,7 @@ def seconds_to_full_size():
             handle.remote().result()
 
     clients = [threading.Thread(target=keep_calling, daemon=True) for _ in range(CLIENTS)]
+    time.sleep(IDLE_S * measure.scale())
     began = time.perf_counter()
     for client in clients:
         client.start()

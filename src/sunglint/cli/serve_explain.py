@@ -35,7 +35,7 @@ def explain(
     from sunglint.serve._autoscaling import journal
 
     with reading(session, timeout) as history:
-        rows = [
+        rows: list[dict[str, Any]] = [
             {"time_ms": round(1000 * at)} | {name: fields[name] for name in _COLUMNS[1:]}
             for at, fields in journal.events(history, journal.DECISION, app)
         ]

@@ -16,6 +16,7 @@ from sunglint.core.refs import ObjectRef
 from sunglint.serve._autoscaling.config import AutoscalingPolicy
 from sunglint.serve._autoscaling.policy_host import PolicyHost, Verdict
 from sunglint.serve._autoscaling.scaler import Scaler
+from sunglint.serve._control.wards import actor_class
 from sunglint.serve._ids import DeploymentID
 from sunglint.serve._routing.loop_thread import spawn
 
@@ -47,14 +48,12 @@ class CustomPolicy:
         self._task.cancel()
 
     async def _keep_running(self) -> None:
-        from sunglint.serve._control.controller import start_actor
-
         view = list(self._scalers.values())[-1].view
         options = {k: v for k, v in view.spec.actor_options.items() if k == "runtime_env"}
         while True:
             host = None
             try:
-                host = start_actor(PolicyHost, **options)
+                host = actor_class(PolicyHost).options(**options).remote()
                 await self._run(host, view.app.import_paths, view.app.alias_ray)
             except _HungError as error:
                 self._fail(Verdict(problem=str(error)))

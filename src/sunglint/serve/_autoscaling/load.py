@@ -94,6 +94,9 @@ class DeploymentLoad:
             self._end(name, now)
         return True
 
+    def reporters(self) -> set[str]:
+        return {source.reporter for source in self._sources.values()}
+
     def forget_reporter(self, reporter: str, now: float) -> bool:
         """Return whether it had a source here."""
         names = [name for name, source in self._sources.items() if source.reporter == reporter]

@@ -67,7 +67,7 @@ class PolicyHost:
         self._for_app, self._configs = for_app, configs
         try:
             function = policy.get_policy()
-            self._policy: Callable[[Any], Any] = (
+            self._policy: Any = (
                 function(**policy.policy_kwargs)
                 if inspect.isclass(function)
                 else lambda context: function(context, **policy.policy_kwargs)

@@ -22,6 +22,7 @@ from sunglint.core.engine import Engine
 from sunglint.core.refs import ObjectRef
 from sunglint.exceptions import RayError
 from sunglint.serve._autoscaling.reports import Receipt, Report
+from sunglint.serve._control.launch import find_controller
 
 if TYPE_CHECKING:
     from sunglint.serve._autoscaling.meters import Meter
@@ -114,12 +115,9 @@ class Sender:
         return _RETRY_S if receipt is None else receipt.pause_s
 
     def _send(self, engine: Engine, report: Report) -> Receipt | None:
-        from sunglint.serve._routing.client import CONTROLLER_NAME, NAMESPACE
-
+        self._controller = self._controller or find_controller(engine)
         if self._controller is None:
-            if not (found := engine.find_actor(CONTROLLER_NAME, NAMESPACE)):
-                return None
-            self._controller = ActorHandle(*found)
+            return None
         if self._needs_lifeline and not self._lifeline:
             self._lifeline, self._attendance = [engine.lifeline()], None
         if self._attendance is None:

@@ -79,7 +79,9 @@ class StepSeries:
 
     def aggregate(self, function: str, start: float, end: float) -> float | None:
         """Apply an `aggregation_function`."""
-        return {"mean": self.mean, "max": self.max, "min": self.min}[function](start, end)
+        if function == "mean":
+            return self.mean(start, end)
+        return self.max(start, end) if function == "max" else self.min(start, end)
 
     def prune(self, before: float) -> None:
         """Forget the steps that had ended by `before`."""
@@ -153,7 +155,7 @@ def differences(values: list[float], before: float) -> list[float]:
 
 
 def _area(edges: list[float], values: list[float]) -> float:
-    return sum(map(mul, values, map(sub, edges[1:], edges)))
+    return float(sum(map(mul, values, map(sub, edges[1:], edges))))
 
 
 def _rounded(value: float) -> float:

@@ -45,7 +45,11 @@ class Autoscaler:
         }
         redeployed = set()
         for key in self._scalers.keys() - scaled.keys():
-            self._scalers.pop(key).close()
+            gone = self._scalers.pop(key)
+            gone.close()
+            # Should the deployment come back at once, it must hear of the calls that still wait.
+            for reporter in gone.load.reporters():
+                self._dismiss(reporter)
             redeployed.add(key[0])
         for key, view in scaled.items():
             scaler = self._scalers.get(key)
@@ -124,7 +128,7 @@ class Autoscaler:
             self._dismiss(self._replica_reporters.pop(replica))
 
     def _dismiss(self, reporter: str) -> None:
-        """End its pending call, which would otherwise stay for ever."""
+        """End its pending call. If it lives, it will say everything again."""
         if attending := self._attending.pop(reporter, None):
             attending.set()
 
