@@ -4,6 +4,7 @@ import pytest
 
 import sunglint
 from sunglint import serve
+from tests.serve.watching import controller, traffic, wards
 
 
 @pytest.fixture
@@ -34,3 +35,32 @@ def test_an_application_spans_nodes_and_survives_the_loss_of_one(cluster, client
     second = cluster.add_node(resources={"pool": 1})
     eventually(lambda: second in client.get("/").text, timeout=90)
     assert handle.remote().result() == [cluster.zones["a"], second]
+
+
+@pytest.mark.usefixtures("served")
+def test_replicas_keep_apart_move_off_a_draining_node_and_outlive_the_controller(
+    cluster, client, eventually
+):
+    @serve.deployment(num_replicas=2, max_replicas_per_node=1)
+    def where():
+        rank = serve.get_replica_context().rank
+        return f"{sunglint.get_runtime_context().get_node_id()} {rank.local_rank}"
+
+    def states():
+        return serve.status().applications["default"].deployments["where"].replica_states
+
+    handle = serve.run(where.bind())
+    first = {f"{node_id} 0" for node_id in cluster.zones.values()}
+    with traffic(lambda: client.get("/").text, lambda: handle.remote().result()) as replies:
+        eventually(lambda: set(replies) == first)
+        before = wards()
+        sunglint.kill(controller(), no_restart=False)
+        assert (states(), wards()) == ({"RUNNING": 2}, before)
+        cluster.drain_node(cluster.zones["b"], deadline_s=600)
+        eventually(lambda: states() == {"RUNNING": 1, "PENDING_MIGRATION": 1, "STARTING": 1})
+        spare = cluster.add_node()
+        eventually(lambda: states() == {"RUNNING": 2} and f"{spare} 0" in replies, timeout=90)
+    assert set(replies) == first | {f"{spare} 0"}
+    assert list(serve.status().proxies.values()) == ["HEALTHY"]
+    serve.shutdown()
+    eventually(lambda: wards() == [])

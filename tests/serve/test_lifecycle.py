@@ -10,16 +10,17 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 import sunglint
 from sunglint import serve
 from sunglint.exceptions import ActorDiedError
+from sunglint.serve._definition.build import Builder
 from sunglint.serve._routing import client as _client
 from sunglint.serve.exceptions import DeploymentUnavailableError
 from sunglint.serve.schema import DeploymentStatusOverview
 from sunglint.util.state import list_events
+from tests.serve.watching import controller, is_gone, traffic
 
 
 @pytest.fixture
@@ -48,18 +49,11 @@ def status():
     return serve.status().applications["default"]
 
 
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 def test_status_follows_an_application_from_run_to_shutdown(web, port, model, eventually):
     handle = serve.run(model.options(num_replicas=2).bind())
     assert (status().status, list(serve.status().proxies.values())) == ("RUNNING", ["HEALTHY"])
     assert status().deployments == {
-        "Model": DeploymentStatusOverview("HEALTHY", {"RUNNING": 2}, "")
+        "Model": DeploymentStatusOverview("HEALTHY", "CONFIG_UPDATE_COMPLETED", {"RUNNING": 2}, "")
     }
     pid = handle.pid.remote().result()
     serve.shutdown()
@@ -97,33 +91,120 @@ def test_what_cannot_fit_or_be_pickled_is_refused_and_the_old_version_goes_on(we
 @pytest.mark.parametrize("cpus", [0, 1, 2], ids=["side by side", "one at a time", "queueing"])
 def test_no_request_is_lost_to_a_deploy_or_to_one_that_fails(web, model, cpus, eventually):
     sized = model.options(num_replicas=1 if cpus == 2 else 2, ray_actor_options={"num_cpus": cpus})
-    handle, done, replies = serve.run(sized.bind("v0")), threading.Event(), []
-
-    def load(call):
-        while not done.is_set():
-            replies.append(call())
-
-    with ThreadPoolExecutor() as pool:
-        calls = [lambda: web.get("/").text, lambda: handle.remote().result()] * 2
-        loads = [pool.submit(load, call) for call in calls]
-        try:
-            for version in ("v1", "v2", "v3"):
-                serve.run(sized.bind(version))
-                assert (web.get("/").text, handle.remote().result()) == (version, version)
-                eventually(lambda version=version: version in replies)
-            with pytest.raises(RuntimeError, match="no weights"):
-                serve.run(sized.bind("broken"))
-            assert web.get("/").text == "v3"
-        finally:
-            done.set()
-    assert [each.exception() for each in loads] == [None] * 4
+    handle = serve.run(sized.bind("v0"))
+    with traffic(lambda: web.get("/").text, lambda: handle.remote().result()) as replies:
+        for version in ("v1", "v2", "v3"):
+            serve.run(sized.bind(version))
+            assert (web.get("/").text, handle.remote().result()) == (version, version)
+            eventually(lambda version=version: version in replies)
+        with pytest.raises(RuntimeError, match="no weights"):
+            serve.run(sized.bind("broken"))
+        with pytest.raises(RuntimeError, match="Its node has 2 CPUs"):
+            serve.run(model.options(num_replicas=3).bind("too large"))
+        assert web.get("/").text == "v3"
     assert set(replies) <= {"v0", "v1", "v2", "v3"}
+
+
+def test_requests_are_answered_while_the_next_version_is_in_its_constructor(web, model, gate):
+    held = gate()
+
+    @serve.deployment(name="Model")
+    class Slow:
+        async def __init__(self):
+            await held.enter.remote()
+
+        def __call__(self):
+            return "v2"
+
+    serve.run(model.bind())
+    with ThreadPoolExecutor() as pool:
+        deployed = pool.submit(serve.run, Slow.bind())
+        sunglint.get(held.until.remote(1))
+        assert ([web.get("/").text for _ in range(3)], status().status) == (["v1"] * 3, "DEPLOYING")
+        held.open.remote()
+        assert deployed.result().remote().result() == web.get("/").text == "v2"
+
+
+def test_resizing_loses_no_request_and_holds_where_the_cpus_end(web, model, eventually):
+    handle = serve.run(model.bind(), external_scaler_enabled=True)
+
+    def scale(count):
+        return sunglint.get(controller().scale.remote("default", "Model", count))
+
+    def shown():
+        return status().deployments["Model"]
+
+    with traffic(lambda: web.get("/").text, lambda: handle.remote().result()) as replies:
+        for count in (2, 1, 2, 1):
+            assert scale(count) is None
+            eventually(lambda count=count: shown().replica_states == {"RUNNING": count})
+        scale(3)
+        eventually(lambda: "1 CPU for each of 3 replicas. Its node has 2 CPUs" in shown().message)
+        eventually(lambda: shown().replica_states == {"RUNNING": 2})
+        assert (status().status, shown().status) == ("RUNNING", "UPSCALING")
+    assert (set(replies), scale(-1)) == (
+        {"v1"},
+        "The number of replicas must be 0 or more, not -1.",
+    )
+
+
+def test_a_downscale_lets_the_requests_inside_finish(web, model, gate, eventually):
+    pair = model.options(num_replicas=2, max_ongoing_requests=1)
+    handle, held = serve.run(pair.bind(), external_scaler_enabled=True), gate()
+    inside = [handle.hold.remote(held) for _ in range(2)]
+    pids = sunglint.get(held.until.remote(2))
+    sunglint.get(controller().scale.remote("default", "Model", 0))
+    assert status().deployments["Model"].replica_states == {"STOPPING": 2}
+    held.open.remote()
+    assert [each.result() for each in inside] == ["v1"] * 2
+    eventually(lambda: all(map(is_gone, pids)))
+
+
+def test_unchanged_code_is_reconfigured_in_place_and_a_bad_config_is_undone(web, eventually):
+    @serve.deployment(ray_actor_options={"num_cpus": 0})
+    class Tuned:
+        def reconfigure(self, config):
+            self.config = config
+            assert config != "bad", "unusable"
+
+        def __call__(self):
+            context = serve.get_replica_context()
+            return [os.getpid(), self.config, context.rank.rank, context.world_size]
+
+    def deploy(**options):
+        environment = _client.current().engine.identity().environment
+        spec = Builder("default", "/", environment, code_version="one").build(
+            Tuned.options(**options).bind()
+        )
+        return sunglint.get(controller().deploy.remote(spec))[0]
+
+    assert deploy(user_config="first") is None
+    pid = web.get("/").json()[0]
+    with traffic(lambda: web.get("/").json()):
+        assert deploy(user_config="second", max_ongoing_requests=1) is None
+        assert web.get("/").json() == [pid, "second", 0, 1]
+        assert "AssertionError: unusable" in deploy(user_config="bad")
+        assert (web.get("/").json(), status().status) == ([pid, "second", 0, 1], "DEPLOY_FAILED")
+        assert deploy(user_config="third", num_replicas=2) is None
+        eventually(lambda: web.get("/").json() == [pid, "third", 0, 2])
+        eventually(lambda: web.get("/").json()[1:] == ["third", 1, 2])
+
+
+def test_a_port_in_use_is_named_and_what_runs_goes_on(no_serve_yet, model, port, client):
+    handle = serve.run(model.bind(), route_prefix=None)
+    with traffic(lambda: handle.remote().result()), socket.create_server(("127.0.0.1", port)):
+        with pytest.raises(OSError, match=f"{port}.*in use"):
+            serve.start(http_options={"port": port})
+        assert (status().status, serve.status().proxies) == ("RUNNING", {})
+    serve.start(http_options={"port": port})
+    assert client.get("/-/healthz").text == "success"
 
 
 def test_a_killed_replica_fails_only_its_own_request_and_is_replaced(web, model, gate, eventually):
     handle, held = serve.run(model.options(max_ongoing_requests=1).bind()), gate()
-    inside, queued = handle.hold.remote(held), handle.pid.remote()
+    inside = handle.hold.remote(held)
     [pid] = sunglint.get(held.until.remote(1))
+    queued = handle.pid.remote()
     os.kill(pid, signal.SIGKILL)
     assert web.get("/").text == "v1"
     with pytest.raises(ActorDiedError, match="died during this request"):
@@ -160,6 +241,16 @@ def test_a_replica_whose_health_check_raises_is_replaced(web, eventually):
     handle = serve.run(Frail.bind())
     first = handle.remote(sicken=True).result()
     assert eventually(lambda: handle.remote().result() != first)
+
+
+def test_a_replica_that_fails_its_first_health_check_fails_the_run(web):
+    @serve.deployment
+    class Sick:
+        def check_health(self):
+            raise ConnectionError("no database")
+
+    with pytest.raises(RuntimeError, match=r"(?s)'Sick' failed to start.*no database"):
+        serve.run(Sick.bind())
 
 
 def test_delete_finishes_accepted_requests_and_then_runs_del(web, model, gate, eventually):
@@ -206,10 +297,23 @@ def test_the_history_tells_an_applications_story(web, model):
     events = sorted(
         list_events(filters=[("subject", "=", "serve/story")]), key=lambda e: e.sequence
     )
-    assert [event.fields.get("status") or event.fields["state"] for event in events] == [
-        *("PENDING", "DEPLOYING", "STARTING", "STANDBY", "RUNNING", "RUNNING"),
-        *("RETIRED", "STOPPING", "DELETING", "STOPPED", "DELETED"),
+
+    def story(kind, *keys):
+        return [tuple(e.fields[key] for key in keys) for e in events if e.kind == f"serve.{kind}"]
+
+    assert story("application", "status") == [
+        ("DEPLOYING",),
+        ("RUNNING",),
+        ("DELETING",),
+        ("DELETED",),
     ]
+    assert story("deployment", "status", "target") == [
+        ("UPDATING", 1),
+        ("HEALTHY", 1),
+        ("DELETED", 0),
+    ]
+    states = "PENDING", "STARTING", "STANDBY", "RUNNING", "RETIRED", "STOPPING", "STOPPED"
+    assert story("replica", "replica", "state") == [("Model#1", state) for state in states]
 
 
 def test_a_replicas_socket_is_private_and_goes_with_it(web, model):
@@ -219,16 +323,6 @@ def test_a_replicas_socket_is_private_and_goes_with_it(web, model):
     assert (stat.S_IMODE(folder.stat().st_mode), replica.address.tcp) == (0o700, None)
     serve.delete("default")
     assert not folder.exists()
-
-
-def test_without_its_controller_serve_fails_calls_and_can_start_again(web, model, eventually):
-    handle = serve.run(model.bind())
-    pid = handle.pid.remote().result()
-    sunglint.kill(sunglint.get_actor(_client.CONTROLLER_NAME, _client.NAMESPACE))
-    eventually(lambda: is_gone(pid))
-    with pytest.raises(DeploymentUnavailableError):
-        handle.remote().result()
-    assert serve.run(model.bind("v2"), route_prefix=None).remote().result() == "v2"
 
 
 def test_an_application_outlives_the_ray_program_that_deployed_it(web, tmp_path):
@@ -247,8 +341,9 @@ def test_an_application_outlives_the_ray_program_that_deployed_it(web, tmp_path)
 
 def test_a_call_that_is_waiting_when_the_session_ends_fails(web, model, gate):
     handle, held = serve.run(model.options(max_ongoing_requests=1).bind()), gate()
-    _, queued = handle.hold.remote(held), handle.remote()
+    _inside = handle.hold.remote(held)
     sunglint.get(held.until.remote(1))
+    queued = handle.remote()
     sunglint.shutdown()
     with pytest.raises(DeploymentUnavailableError):
         queued.result()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from sunglint.core.engine import NodeInfo
 from sunglint.serve._control.capacity import Room
@@ -35,8 +35,10 @@ class Fleet(Struct, eq=False):
             if node_id is not None:
                 room.hold(release.spec.name, goal.spec, node_id, count)
         for replica in replicas:
-            if replica.node_id is None:
-                room.take(replica.release.spec.name, replica.goal.spec)
+            app, spec = replica.release.spec.name, replica.goal.spec
+            if replica.node_id is None and not room.take(app, spec):
+                # It has been asked for, so it gets resources even if it has no right to them now.
+                room.take(app, structs.replace(spec, max_replicas_per_node=None))
         return room
 
     def end_deploy(self, version: str, error: str | None) -> None:

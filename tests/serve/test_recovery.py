@@ -1,0 +1,168 @@
+"""Serve through the death of its controller, its ingress, and the program that runs it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+
+import sunglint
+from sunglint import serve
+from sunglint.serve.exceptions import DeploymentUnavailableError
+from sunglint.util.state import list_actors
+from tests.serve.watching import controller, is_gone, traffic, wards
+
+
+@pytest.fixture
+def model():
+    @serve.deployment(ray_actor_options={"num_cpus": 0})
+    class Model:
+        async def __init__(self, gate=None):
+            if gate is not None:
+                await gate.enter.remote(os.getpid())
+
+        def __call__(self, request=None):
+            return os.getpid()
+
+    return Model
+
+
+def pid_of(class_name):
+    filters = [("class_name", "=", class_name), ("state", "=", "ALIVE")]
+    return next((each.pid for each in list_actors(filters=filters) if not is_gone(each.pid)), None)
+
+
+def kill_controller(eventually):
+    pid = eventually(lambda: pid_of("ServeController"))
+    os.kill(pid, signal.SIGKILL)
+    eventually(lambda: is_gone(pid))
+
+
+def test_traffic_goes_on_and_nothing_restarts_when_the_controller_is_killed(web, model, eventually):
+    handle = serve.run(model.options(num_replicas=2).bind())
+    before, ingress = (wards(), serve.status()), pid_of("ServeIngress")
+    calls = (lambda: web.get("/").json(), lambda: handle.remote().result())
+    with traffic(*calls) as pids:
+        for _ in range(3):
+            kill_controller(eventually)
+            pids.append(serve.get_app_handle("default").remote().result())
+        eventually(lambda: (wards(), serve.status()) == before)
+        eventually(lambda: len(set(pids)) == 2)
+    assert (len(set(pids)), pid_of("ServeIngress")) == (2, ingress)
+    os.kill(pids[0], signal.SIGKILL)
+    eventually(lambda: web.get("/").json() not in pids)
+    serve.shutdown()
+    assert wards() == []
+
+
+def test_requests_do_not_wait_for_a_controller_that_is_frozen(web, model):
+    handle = serve.run(model.bind())
+    frozen = psutil.Process(pid_of("ServeController"))
+    frozen.suspend()
+    try:
+        assert web.get("/").json() == handle.options(method_name="__call__").remote().result()
+    finally:
+        frozen.resume()
+
+
+def test_a_deploy_carries_on_through_the_controllers_death(web, model, gate, eventually):
+    old, held = serve.run(model.bind()).remote().result(), gate()
+    with ThreadPoolExecutor() as pool, traffic(lambda: web.get("/").json()):
+        deployed = pool.submit(serve.run, model.bind(held))
+        [new] = sunglint.get(held.until.remote(1))
+        kill_controller(eventually)
+        assert serve.status().applications["default"].status == "DEPLOYING"
+        kill_controller(eventually)
+        held.open.remote()
+        assert deployed.result().remote().result() == web.get("/").json() == new
+    eventually(lambda: is_gone(old) and len(wards()) == 2)
+    assert sunglint.get(held.until.remote(0)) == [new]
+
+
+def test_what_dies_together_with_the_controller_is_replaced(web, model, eventually):
+    handle = serve.run(model.bind())
+    replica, frozen = handle.remote().result(), psutil.Process(pid_of("ServeController"))
+    frozen.suspend()
+    for pid in (replica, pid_of("ServeIngress"), frozen.pid):
+        os.kill(pid, signal.SIGKILL)
+        eventually(lambda pid=pid: is_gone(pid))
+
+    def over_http():
+        with contextlib.suppress(httpx.TransportError):
+            return web.get("/").json()
+
+    assert eventually(over_http) == handle.remote().result() != replica
+    assert (len(wards()), list(serve.status().proxies.values())) == (2, ["HEALTHY"])
+
+
+def test_a_controller_that_is_ended_for_good_leaves_nothing_behind(web, port, model, eventually):
+    handle = serve.run(model.bind())
+    pids = handle.remote().result(), pid_of("ServeIngress")
+    sunglint.kill(controller())
+    eventually(lambda: all(map(is_gone, pids)) and wards() == [])
+    with pytest.raises(DeploymentUnavailableError):
+        handle.remote().result()
+    serve.start(http_options={"port": port})
+    assert serve.run(model.bind()).remote().result() == web.get("/").json()
+
+
+PROGRAM = """
+import asyncio, pathlib, sys
+import sunglint
+from sunglint import serve
+
+port, folder, blocking = int(sys.argv[1]), pathlib.Path(sys.argv[2]), sys.argv[3] == "True"
+
+@serve.deployment
+class Slow:
+    async def __call__(self):
+        (folder / "entered").touch()
+        while not (folder / "finish").exists():
+            await asyncio.sleep(0.01)
+        return "finished"
+
+    def __del__(self):
+        (folder / "ended").touch()
+
+sunglint.init("local", num_cpus=1)
+serve.start(http_options={"port": port})
+serve.run(Slow.bind(), blocking=blocking)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize(
+    ("blocking", "signalled", "exit_code"),
+    [(True, True, 0), (False, True, -signal.SIGTERM), (False, False, 0)],
+    ids=["SIGTERM while blocking", "SIGTERM", "plain exit"],
+)
+def test_accepted_requests_finish_when_the_program_ends(
+    port, client, tmp_path, eventually, blocking, signalled, exit_code
+):
+    def routes():
+        with contextlib.suppress(httpx.TransportError):
+            return client.get("/-/routes").text
+
+    command = [sys.executable, "-c", PROGRAM, str(port), tmp_path, str(blocking)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as program, ThreadPoolExecutor() as pool:
+        try:
+            eventually(lambda: "default" in (routes() or ""))
+            accepted = pool.submit(client.get, "/")
+            eventually((tmp_path / "entered").exists)
+            if signalled:
+                program.terminate()
+            else:
+                program.stdin.close()
+            eventually(lambda: "default" not in (routes() or ""))
+            (tmp_path / "finish").touch()
+            assert accepted.result().text == "finished"
+            if blocking:
+                program.stdin.close()
+            assert (program.wait(), (tmp_path / "ended").exists()) == (exit_code, True)
+        finally:
+            program.kill()
