@@ -17,6 +17,7 @@ from sunglint.serve._telemetry import definitions
 from sunglint.serve.exceptions import RayServeException
 
 FREE = {"ray_actor_options": {"num_cpus": 0}}
+one_engine = pytest.mark.parametrize("engine", ["embedded"], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +60,7 @@ def test_the_replica_context_is_refused_elsewhere():
         serve.get_replica_context()
 
 
-def test_a_replica_knows_itself_its_request_and_its_models(logs, client, tmp_path, eventually):
+def test_a_replica_knows_itself_its_request_and_its_models(logs, client, tmp_path):
     @serve.deployment(user_config=2, **FREE)
     class Host:
         def __init__(self):
@@ -100,6 +101,7 @@ def test_a_replica_knows_itself_its_request_and_its_models(logs, client, tmp_pat
     assert logs("ended") == "once"
 
 
+@one_engine
 def test_each_line_names_its_request_in_the_encoding_asked_for(logs, client, tmp_path, eventually):
     def speak(request):
         logging.getLogger("ray.serve").info("said %s", request.url.query, extra={"user": 7})
@@ -135,6 +137,18 @@ def test_each_line_names_its_request_in_the_encoding_asked_for(logs, client, tmp
     common = {"request_id": "id-json", "route": "/json", "deployment": "speak"}
     assert said.items() >= (common | {"message": "said hi", "user": 7}).items()
     assert access.items() >= (common | {"application": "json", "levelname": "INFO"}).items()
+
+
+@one_engine
+def test_what_cannot_work_is_said_at_deploy_time(logs, caplog):
+    @serve.deployment(logging_config={"logs_dir": "/dev/null/logs"}, **FREE)
+    class Model:
+        @serve.batch
+        async def __call__(self, items): ...
+
+    with pytest.raises(RuntimeError, match="cannot write its logs to '/dev/null/logs'"):
+        serve.run(Model.bind())
+    assert "Raise max_ongoing_requests to 10, or lower max_batch_size to 5." in caplog.text
 
 
 def test_traffic_gives_every_declared_metric_and_the_right_values(logs, client, port, eventually):

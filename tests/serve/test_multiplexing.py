@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import random
 
 import pytest
 
@@ -140,6 +141,51 @@ def test_requests_that_need_several_models_neither_deadlock_nor_keep_them_all(ru
         assert await asyncio.gather(host.request(*"ce"), host.request(*"df")) == ["e", "f"]
 
     run(main)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_under_any_traffic_each_model_is_destroyed_once_and_never_in_use(run, monkeypatch, seed):
+    monkeypatch.setattr(model_cache, "PATIENCE_S", 3600)
+    chance, made = random.Random(seed), []
+
+    async def pause():
+        for _ in range(chance.randrange(8)):
+            await asyncio.sleep(0)
+
+    class Model:
+        ends = 0
+
+        async def __del__(self):
+            self.ends += 1
+            await pause()
+
+    @serve.multiplexed(max_num_models_per_replica=2)
+    async def load(model_id):
+        await pause()
+        made.append(Model())
+        return made[-1]
+
+    async def request():
+        scope.owner.set(asyncio.current_task())
+        held = [await load(name) for name in chance.sample("abcde", chance.randint(1, 2))]
+        await pause()
+        return [model.ends for model in held]
+
+    async def main():
+        tasks, others = [], len(asyncio.all_tasks())
+        for _ in range(100):
+            tasks.append(asyncio.create_task(request()))
+            await pause()
+            if chance.random() < 0.2:
+                chance.choice(tasks[-5:]).cancel()
+        await asyncio.wait(tasks)
+        assert {ends for task in tasks if not task.cancelled() for ends in task.result()} == {0}
+        while len(asyncio.all_tasks()) > others:
+            await asyncio.sleep(0)
+        assert sum(not model.ends for model in made) == 2
+
+    run(main)
+    assert {model.ends for model in made} == {1}
 
 
 def test_misuse_is_refused(run):

@@ -83,7 +83,9 @@ ROUTER_AT_REPLICAS = _gauge(
 
 # Replicas.
 
-REQUESTS = _counter("deployment_request_counter", "Calls that did not raise.", (*REPLICA, "route"))
+REQUESTS = _counter(
+    "deployment_request_counter", "Calls that returned or were cancelled.", (*REPLICA, "route")
+)
 ERRORS = _counter(
     "deployment_error_counter", "Calls that raised.", (*REPLICA, "route", "exception_type")
 )
