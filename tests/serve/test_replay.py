@@ -2,12 +2,14 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import sunglint
 from sunglint import serve
 from sunglint.cli import main
 from sunglint.serve._autoscaling.decision import Decision
@@ -113,6 +115,9 @@ def test_service_times_come_from_a_constant_a_column_or_a_formula(trace, service
         ('t,a,b\n1,1,"x\ny"\n2,-1,z\n', "a", "line 4: the service time is -1 s"),
         ('t,a,b\n1,1,"x\n2,1,z\n', "a", "line 2: this is not CSV"),
         ('t,a\n1,"1,500"\n', "a", "line 2: .* the comma may mark thousands or decimals"),
+        ("t;a\n1;512\n2;1.500\n", "a", "line 3: .* the point may mark thousands or decimals"),
+        ("t\n45246.76\n45246.77\n", "1", "line 2: .* may be a spreadsheet's date"),
+        ("t\n1\n# a remark\n#N/A\n", "1", "line 4: t is '#N/A'"),
         ("t\n1/2/24 1:00\n1/3/24 1:00\n", "1", "line 3: .* day may come before or after"),
         ("t\n2024-02-28 1:00\n2024-02-30 1:00\n", "1", "line 3: .* not a time in the form"),
         ("t\n2024-02-28 1:00\n2024-02-28 1:00Z\n", "1", "line 3: .* not a time in the form"),
@@ -173,24 +178,37 @@ def test_the_plot_has_a_panel_for_each_rule(trace, replay, tmp_path):
         assert f"{rule}: 9 replica-seconds" in plot.read_text()
 
 
-def test_a_past_session_is_replayed_with_its_own_settings(no_serve_yet, replay):
+@pytest.mark.parametrize(
+    ("rows", "form"),
+    [("45246.5\n45246.75", "days"), ("0\n21600000", "ms"), ("1 May 6h\n1 May 12h", "%d %b %Hh")],
+)
+def test_the_column_and_the_form_of_the_times_can_be_given(trace, rows, form):
+    assert traces.read_csv(trace(f"when\n{rows}"), "1", "when", form) == [(0, 1), (21600, 1)]
+
+
+def test_a_past_session_is_replayed_with_its_own_settings(no_serve_yet, gate, replay):
+    door = gate()
+
     @serve.deployment(
-        autoscaling_config={"max_replicas": 1, "target_ongoing_requests": 3},
-        max_ongoing_requests=7,
+        autoscaling_config={"max_replicas": 2, "target_ongoing_requests": 3},
+        max_ongoing_requests=3,
+        ray_actor_options={"num_cpus": 0},
     )
-    def model():
-        return 1
+    async def model():
+        await door.enter.remote()
 
     serve.start(proxy_location="Disabled")
     handle = serve.run(model.bind(), route_prefix=None)
-    for _ in range(20):
-        handle.remote().result()
+    responses = [handle.remote() for _ in range(6)]
+    # Only a second replica lets them all in, and so the controller has heard of them.
+    sunglint.get(door.until.remote(6))
+    door.open.remote()
+    assert [each.result() for each in responses] == [None] * 6
     serve.shutdown()
     code, out, err = replay("--format=json")
     assert code == 0, err
-    assert "target 3, 7 a replica, 1 to 1 replicas" in err
-    assert err.splitlines()[-1].startswith("20 requests in")
-    assert [row["changes"] for row in json.loads(out)] == [0, 0, 0, 0]
+    assert re.search(r"^[4-6] requests in .* target 3, 3 a replica, 1 to 2 replicas$", err, re.M)
+    assert [row["rule"] for row in json.loads(out)][:3] == ["Sunglint", "Ray", "Knative"]
 
 
 @pytest.mark.ray

@@ -58,7 +58,9 @@ def replay(
         ),
     ] = None,
     time_column: Annotated[_Text, typer.Option(help="CSV: the column of arrivals.")] = None,
-    time_format: Annotated[_Text, typer.Option(help="CSV: their form, for strptime.")] = None,
+    time_format: Annotated[
+        _Text, typer.Option(help="CSV: their form: seconds, ms, days, or one for strptime.")
+    ] = None,
     session: SessionOption = None,
     app: Annotated[_Text, typer.Option(help="Which application, if there are several.")] = None,
     deployment: Annotated[_Text, typer.Option(help="Which deployment, likewise.")] = None,

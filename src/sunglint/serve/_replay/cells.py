@@ -23,6 +23,13 @@ _MOMENT = re.compile(
 )
 # No Unix time in seconds is this large, so it must be in thousandths of the unit before.
 _LATEST_SECONDS = 1e11
+_UNIT_S = {"ms": 0.001, "seconds": 1, "days": 86_400}
+# The years 2009 to 2064, as a spreadsheet counts days.
+_SERIAL_DAYS = 40_000, 60_000
+_AMBIGUOUS = (
+    "and the {} may mark thousands or decimals. Save the file with commas between fields, "
+    "decimal points, and no thousands separators."
+)
 _EPOCH = datetime.date(1970, 1, 1)
 _NOT_A_TIME = (
     "which is not seconds or a time such as 2025-01-31 14:00:05.25. "
@@ -41,6 +48,7 @@ class Column(NamedTuple):
     name: str
     cells: list[str]
     lines: list[int]
+    delimiter: str
 
     def error(self, index: int, problem: str) -> RowError:
         return RowError(self.lines[index], f"{self.name} is {self.cells[index][:60]!r}, {problem}")
@@ -68,11 +76,12 @@ def numbers(column: Column) -> list[float]:
     )
     is_grouping = any("." in cell or cell.count(",") > 1 for cell in cells)
     if commas and not (is_decimal or is_grouping) and grouped(cells[commas[0]]):
-        raise column.error(
-            commas[0],
-            "and the comma may mark thousands or decimals. Save the numbers without "
-            "thousands separators, and with a decimal point.",
-        )
+        raise column.error(commas[0], _AMBIGUOUS.format("comma"))
+    points = [index for index, cell in enumerate(cells) if "." in cell]
+    # Where semicolons part the fields, a point usually marks thousands.
+    may_group = column.delimiter == ";" and points and not commas
+    if may_group and all(_GROUPED["."].fullmatch(cells[index]) for index in points):
+        raise column.error(points[0], _AMBIGUOUS.format("point"))
     mark, point = ".," if is_decimal else ",."
 
     def parse(cell: str) -> float:
@@ -90,6 +99,8 @@ def is_time(cell: str) -> bool:
 
 def seconds(column: Column, time_format: str | None) -> list[float]:
     """Times from any origin, given as dates, as times of day or as numbers."""
+    if time_format in _UNIT_S:
+        return [value * _UNIT_S[time_format] for value in numbers(column)]
     if time_format is not None:
         return column.read(
             lambda cell: _since_epoch(datetime.datetime.strptime(cell, time_format)),
@@ -100,6 +111,10 @@ def seconds(column: Column, time_format: str | None) -> list[float]:
     if not is_time(_SPACED.sub("", column.cells[0])):
         raise column.error(0, _NOT_A_TIME)
     values = numbers(column)
+    if _SERIAL_DAYS[0] < min(values) < max(values) < min(min(values) + 7, _SERIAL_DAYS[1]):
+        raise column.error(
+            0, "which may be a spreadsheet's date. Give --time-format days, or else seconds."
+        )
     per_second = 1000.0 if re.search(r"(?i)[\W_]ms\W?$", column.name) else 1.0
     while min(values) / per_second > _LATEST_SECONDS:
         per_second *= 1000

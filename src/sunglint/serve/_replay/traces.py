@@ -17,13 +17,19 @@ from sunglint.serve._replay.cells import Column, RowError, is_time, numbers, sec
 from sunglint.serve._replay.formula import CONSTANT, Terms, parse_formula
 from sunglint.serve._replay.simulation import Request
 
+Rows = Iterator[tuple[int, list[str]]]
+"""Each row's line number and cells."""
+
 MOST_BYTES = 256 * 2**20
 MOST_REQUESTS = 2_000_000
 LONGEST_S = 7 * 86_400
 LONGEST_SERVICE_S = 86_400
 
-_DELIMITERS = ",;\t|"
+# The first wins a tie, so that a comma in a lone column is part of its number.
+_DELIMITERS = "\t;|,"
 _LINES_BEFORE_HEADER = 20
+# Not a bare "#", which begins a spreadsheet's errors.
+_COMMENTS = ("# ", "```")
 _TIME_NAME = re.compile(r"(timestamp|datetime|time|ts|t|arrival(time)?|arrive[sd]at)(s|ms|utc)?")
 _SERVICE_NAME = re.compile(r"(service(time)?|duration)(s|sec|seconds|(?P<milli>ms))?")
 
@@ -36,11 +42,11 @@ def read_csv(
 ) -> list[Request]:
     """A request for each row, in order of arrival, the first at time 0."""
     try:
-        names, rows = _table(_text(path), time_column)
+        names, delimiter, rows = _table(_text(path), time_column)
         when = _find(time_column, names) if time_column else _time_place(names) or 0
         terms = _service_terms(service, names)
         places = {name: _find(name, names) for name in terms if name != CONSTANT}
-        columns = _columns(names, rows, {when, *places.values()})
+        columns = _columns(names, delimiter, rows, {when, *places.values()})
         arrivals = seconds(columns[when], time_format)
         services = [terms.get(CONSTANT, 0.0)] * len(arrivals)
         for name, place in places.items():
@@ -84,21 +90,21 @@ def _text(path: Path) -> str:
     return data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
 
 
-def _table(text: str, time_column: str | None) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
-    """The names of the columns, and the rows with their line numbers. Titles are passed over."""
+def _table(text: str, time_column: str | None) -> tuple[list[str], str, Rows]:
+    """The names of the columns, the delimiter and the rows. Titles are passed over."""
     lines = io.StringIO(text, newline=None)
     seen: list[str] = []
     for number, line in enumerate(itertools.islice(lines, _LINES_BEFORE_HEADER), 1):
         if line.startswith(("#", "sep=")):
             continue
-        delimiter = max(_DELIMITERS[::-1], key=line.count) if set(line) & set(_DELIMITERS) else ";"
+        delimiter = max(_DELIMITERS, key=line.count)
         for _, names in _rows(iter([line]), delimiter, number):
             keys = list(map(_key, names))
             if _key(time_column) in keys if time_column else _time_place(names) is not None:
-                return names, _rows(lines, delimiter, number + 1)
+                return names, delimiter, _rows(lines, delimiter, number + 1)
             if not seen and is_time(names[0]):
                 made_up = [f"column{place + 1}" for place in range(len(names))]
-                return made_up, _rows(itertools.chain([line], lines), delimiter, number)
+                return made_up, delimiter, _rows(itertools.chain([line], lines), delimiter, number)
             seen = max(seen, names, key=len)
     if not seen:
         raise ValueError("it holds no requests.")
@@ -109,24 +115,22 @@ def _table(text: str, time_column: str | None) -> tuple[list[str], Iterator[tupl
     )
 
 
-def _rows(lines: Iterator[str], delimiter: str, first_line: int) -> Iterator[tuple[int, list[str]]]:
+def _rows(lines: Iterator[str], delimiter: str, first_line: int) -> Rows:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = first_line
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            if any(cells) and not cells[0].startswith("#"):
+            if any(cells) and not cells[0].startswith(_COMMENTS):
                 yield line, cells
             line = first_line + reader.line_num
     except csv.Error as error:
         raise RowError(line, f"this is not CSV: {error}.") from None
 
 
-def _columns(
-    names: list[str], rows: Iterator[tuple[int, list[str]]], places: set[int]
-) -> dict[int, Column]:
+def _columns(names: list[str], delimiter: str, rows: Rows, places: set[int]) -> dict[int, Column]:
     lines: list[int] = []
-    columns = {place: Column(names[place], [], lines) for place in places}
+    columns = {place: Column(names[place], [], lines, delimiter) for place in places}
     fewest = max(places) + 1
     for line, cells in rows:
         if cells == names:  # Files that were joined end to end repeat their header.
