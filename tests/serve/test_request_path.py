@@ -3,6 +3,8 @@
 import asyncio
 import os
 import pickle
+import socket
+import struct
 import tempfile
 
 import cloudpickle
@@ -10,6 +12,7 @@ import pytest
 import uvloop
 
 from sunglint.exceptions import ActorDiedError
+from sunglint.serve._definition.settings import BackpressureConfig
 from sunglint.serve._definition.specs import DeploymentSpec
 from sunglint.serve._replica.server import ReplicaServer
 from sunglint.serve._replica.user_code import UserCode
@@ -26,7 +29,7 @@ from sunglint.serve._routing.table import (
     ReplicaRoute,
     Table,
 )
-from sunglint.serve.exceptions import DeploymentUnavailableError
+from sunglint.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 SECRET = b"s" * 32
 
@@ -74,11 +77,10 @@ class Replica:
 
 
 class Pending(Call):
-    def __init__(self, router, key):
+    def __init__(self, router, key, model_id="", session_id=""):
         arguments = pickle.dumps(([key], {}))
-        super().__init__(
-            _wire.HandleCall(next_call_id(), "id", "", "", "", "handle", False, arguments, []), 0
-        )
+        head = next_call_id(), "id", "", model_id, session_id
+        super().__init__(_wire.HandleCall(*head, "handle", False, arguments, []), 0)
         self.outcome = asyncio.get_running_loop().create_future()
         router.submit(self)
 
@@ -89,10 +91,9 @@ class Pending(Call):
         self.outcome.set_exception(error)
 
 
-def table(*routes, secret=SECRET, deleted=False):
-    return Table(
-        0, secret, {"app": AppRoutes("/", "D", "v", {} if deleted else {"D": DeploymentRoute()}, routes)}
-    )
+def table(*routes, secret=SECRET, deleted=False, **settings):
+    deployments = {} if deleted else {"D": DeploymentRoute(**settings)}
+    return Table(0, secret, {"app": AppRoutes("/", "D", "v", deployments, routes)})
 
 
 def router(*replicas, node_id="here", **options):
@@ -229,5 +230,214 @@ def test_a_caller_with_the_wrong_secret_gets_an_error_and_runs_nothing(run, node
             await Pending(router(a, node_id=node_id, secret=b"wrong"), 0).outcome
         assert a.seen == []
         assert {caller.authenticated for caller in a.callers} == {False}
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("greeting", [b"", os.urandom(64)], ids=["no proof", "wrong proof"])
+def test_nothing_is_decoded_or_kept_of_a_peer_that_has_not_proved_itself(run, greeting):
+    async def scenario(replica):
+        a = await replica("a", 1)
+        reader, writer = await asyncio.open_connection(*a.address.tcp)
+        arguments = pickle.dumps((["x" * 64], {}))
+        call = _wire.HandleCall(0, "", "", "", "", "handle", False, arguments, [])
+        writer.write(greeting + _wire.frame(call) + struct.pack("<I", 2**31))
+        assert len(await reader.read()) == 64  # Its challenge and its proof, and then the end.
+        writer.close()
+        assert (a.seen, a.callers[0].authenticated, a.callers[0].closed) == ([], False, True)
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("ending", ["in good order", "with a reset"])
+def test_across_machines_an_unstarted_call_moves_only_if_it_surely_never_ran(run, ending):
+    async def scenario(replica):
+        a, b = await replica("a", 2), await replica("b", 2)
+        caller = router(a, node_id="another machine")
+        inside = Pending(caller, "inside")
+        await until(lambda: inside.started)
+        transport = a.callers[0]._transport
+        transport.pause_reading()
+        unread = Pending(caller, "unread")
+        unread.link.flush()
+        caller.apply(table(a.route(Audience.NOBODY), b.route()))
+        if ending == "in good order":
+            transport.write_eof()
+        else:
+            linger = struct.pack("ii", 1, 0)
+            transport.get_extra_info("socket").setsockopt(
+                socket.SOL_SOCKET, socket.SO_LINGER, linger
+            )
+            transport.abort()
+        with pytest.raises(ActorDiedError):
+            await inside.outcome
+        if ending == "in good order":
+            await until(lambda: b.seen == ["unread"])
+        else:
+            with pytest.raises(ActorDiedError):
+                await unread.outcome
+
+    run(scenario)
+
+
+def rejected(calls):
+    return [
+        key for key, call in enumerate(calls) if call.outcome.done() and call.outcome.exception()
+    ]
+
+
+def test_a_full_queue_rejects_at_once_but_calls_that_wait_for_a_connection_are_not_queued(run):
+    async def scenario(replica):
+        a, b = await replica("a", 2), await replica("b", 1)
+        reply = BackpressureConfig(status_code=429, retry_after_s=3)
+        caller = router(a, b, max_queued_requests=2, backpressure=reply)
+        calls = [Pending(caller, key) for key in range(7)]
+        assert rejected(calls) == [5, 6]
+        await until(lambda: len(a.running) + len(b.running) == 3)
+        assert rejected(calls) == [5, 6]
+        error = caller.refusal()
+        assert isinstance(error, BackPressureError)
+        assert (error.num_queued_requests, error.status_code, error.retry_after_s) == (2, 429, 3)
+        caller.cancel(calls[4])
+        assert caller.refusal() is None
+
+    run(scenario)
+
+
+def test_calls_that_a_full_replica_sends_back_count_against_the_queue(run):
+    async def scenario(replica):
+        a = await replica("a", 3)
+        other = router(a)
+        for key in "xyz":
+            Pending(other, key)
+        await until(lambda: len(a.running) == 3)
+        caller = router(a, max_queued_requests=1)
+        calls = [Pending(caller, key) for key in range(4)]
+        await until(lambda: rejected(calls) == [1, 2, 3])
+        a.finish("x")
+        await until(lambda: 0 in a.running)
+
+    run(scenario)
+
+
+def test_calls_wait_while_there_is_no_replica_and_the_meter_knows_at_once(run, monkeypatch):
+    class Meter:
+        def __init__(self, app, deployment):
+            self.queued = self.unread = self.rejected = 0
+
+        def set(self, count):
+            self.queued = count
+
+        def sent(self):
+            self.unread += 1
+
+        def read(self):
+            self.unread -= 1
+
+        def reject(self):
+            self.rejected += 1
+
+    monkeypatch.setattr(_router, "QueueMeter", Meter)
+
+    async def scenario(replica):
+        caller = router(autoscales=True, max_queued_requests=3)
+        assert rejected([Pending(caller, key) for key in range(4)]) == [3]
+        assert vars(caller.meter) == {"queued": 3, "unread": 0, "rejected": 1}
+        a = await replica("a", 1)
+        a.limit = 2  # So that it refuses one.
+        caller.apply(table(a.route(), autoscales=True))
+        await until(lambda: a.server.slots._line)
+        await until(lambda: vars(caller.meter) == {"queued": 2, "unread": 0, "rejected": 1})
+        assert a.seen == [0]
+
+    run(scenario)
+
+
+def test_a_limit_can_rise_and_fall_while_calls_run(run):
+    async def scenario(replica):
+        a = await replica("a", 1)
+        callers = router(a), router(a)
+        calls = [Pending(callers[key % 2], key) for key in range(12)]
+        await until(lambda: a.running)
+        a.limit = 4
+        a.server.set_limit(4)
+        for caller in callers:
+            caller.apply(table(a.route()))
+        await until(lambda: len(a.running) == 4)
+        a.server.set_limit(2)  # The callers have not heard yet.
+        a.peak = 0
+        for count in range(12):
+            await until(lambda count=count: len(a.running) >= min(2, 12 - count))
+            a.finish(next(iter(a.running)))
+        await asyncio.gather(*(call.outcome for call in calls))
+        assert a.peak == 2
+
+    run(scenario)
+
+
+def test_all_callers_send_a_new_model_to_one_replica_and_the_next_to_another(run, monkeypatch):
+    monkeypatch.setattr(_router, "_PATIENCE_S", 60)
+
+    async def scenario(replica):
+        replicas = [await replica(name, 8) for name in "abc"]
+        callers = [router(*replicas) for _ in range(3)]
+        for count, model_id in enumerate(["m", "n", "o"], 1):
+            for key in range(6):
+                Pending(callers[key % 3], (model_id, key), model_id)
+            await until(lambda n=count: sum(len(each.seen) for each in replicas) == 6 * n)
+        assert sorted([model for model, _ in each.seen] for each in replicas) == [
+            [model] * 6 for model in "mno"
+        ]
+
+    run(scenario)
+
+
+def test_a_call_waits_a_while_for_its_models_replica_and_holds_up_no_other(run, monkeypatch):
+    monkeypatch.setattr(_router, "_PATIENCE_S", 60)
+
+    async def scenario(replica):
+        a, b, c = [await replica(name, 1) for name in "abc"]
+        b.server.announce_models(["m"])
+        caller = router(a, b, c)
+        for key in range(4):
+            Pending(caller, key, "m")
+        plain = Pending(caller, "plain")
+        await until(lambda: b.running and (a.running or c.running))
+        (a if a.running else c).finish("plain")
+        await plain.outcome
+        b.finish(0)
+        await until(lambda: b.running)
+        assert (b.seen, a.seen + c.seen) == ([0, 1], ["plain"])
+        caller._backlog.lines["m"].since -= 59.99
+        caller.advance()
+        await until(lambda: a.running or c.running)
+        assert ([*a.running, *c.running], caller._backlog.size) == ([2], 1)
+
+    run(scenario)
+
+
+def test_a_session_keeps_its_replica_in_every_process_unless_that_is_full(run, monkeypatch):
+    monkeypatch.setattr(_router, "_PATIENCE_S", 60)
+
+    async def scenario(replica):
+        replicas = [await replica(name, 1) for name in "abc"]
+
+        async def homes(caller):
+            found = []
+            for key in range(12):
+                call = Pending(caller, key, session_id=f"user {key}")
+                await until(lambda: any(each.running for each in replicas))
+                next(each for each in replicas if each.running).finish(key)
+                found.append(await call.outcome)
+            return found
+
+        first = await homes(router(*replicas))
+        assert (set(first), await homes(router(*replicas[::-1]))) == (set("abc"), first)
+        after = await homes(router(*replicas[:2]))
+        assert {old for old, new in zip(first, after, strict=True) if old != new} == {"c"}
+        caller = router(*replicas)
+        for key in range(3):
+            Pending(caller, key, session_id="user 0")
+        await until(lambda: all(each.running for each in replicas))
 
     run(scenario)

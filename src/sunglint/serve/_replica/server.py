@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Iterable
+from time import monotonic
 from typing import Any
 
 from msgspec import msgpack
@@ -21,13 +22,14 @@ from sunglint.serve._routing.slots import Slots
 _HANDSHAKE_S = 30.0
 _OFFER_S = 1.0
 """How long a slot is held for a caller that does not answer, such as one in a debugger."""
+_HOLD_S = 0.002
+"""Replies share a write, but not for longer than this: the next call may block the loop."""
 
 
 class ReplicaServer:
     def __init__(self, code: UserCode, limit: int, secret: bytes) -> None:
         self.code = code
         self.secret = secret
-        self.meter: Any = None
         self.slots: Slots[Caller] = Slots(limit, Caller.offer_slot)
         self.meter: RunningMeter | None = None
         self.running = 0
@@ -79,6 +81,7 @@ class Caller(wire.Connection):
         super().__init__(server.secret)
         self._server = server
         self._calls: dict[int, tuple[ServedCall[Any], asyncio.Task[None]]] = {}
+        self._flush_by = 0.0
         self._written = asyncio.Event()
         self._written.set()
         self._timer = self.loop.call_later(_HANDSHAKE_S, self.close)
@@ -110,6 +113,7 @@ class Caller(wire.Connection):
         if started:
             self._server.count(len(started))
             self.send_now(wire.Started(started))
+            self._flush_by = monotonic() + _HOLD_S
 
     def on_closed(self) -> None:
         self._timer.cancel()
@@ -163,4 +167,7 @@ class Caller(wire.Connection):
                 self.flush()
                 if self.closed:
                     self._server.forget(self)
+            elif (now := monotonic()) > self._flush_by:
+                self._flush_by = now + _HOLD_S
+                self.flush()
             self._server.count(-1)

@@ -7,7 +7,6 @@ import contextlib
 import itertools
 import os
 import socket
-import weakref
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from msgspec import msgpack
@@ -75,7 +74,6 @@ class Link(wire.Connection):
         self.knows_all_starts = local
         """Over TCP, word of a start can be lost, unless the connection has ended in good order."""
         self.problem = "it closed the connection"
-        self._duplicates: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
     @property
     def has_room(self) -> bool:
@@ -107,7 +105,6 @@ class Link(wire.Connection):
         except OSError:
             return None
         duplicate.setblocking(False)
-        self._duplicates.add(duplicate)
         transport.pause_reading()
         return duplicate
 
@@ -116,10 +113,14 @@ class Link(wire.Connection):
             self._transport.resume_reading()
 
     def close(self) -> None:
-        # A borrower's stalled loop may still hold one, and the replica waits for the hang-up.
-        for duplicate in self._duplicates:
+        if self._transport is not None and not self._transport.is_closing():
+            # The replica waits for the hang-up, and a borrower or a fork may hold the socket open.
             with contextlib.suppress(OSError):
-                duplicate.shutdown(socket.SHUT_RDWR)
+                same = socket.socket(fileno=self._transport.get_extra_info("socket").fileno())
+                try:
+                    same.shutdown(socket.SHUT_WR)
+                finally:
+                    same.detach()
         super().close()
 
     def eof_received(self) -> None:

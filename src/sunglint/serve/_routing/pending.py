@@ -68,6 +68,8 @@ class PendingCall(Call):
             parent.calls.add(self)
 
     def on_reply(self, reply: wire.Result) -> None:
+        # A response may be kept for long, and should not keep the arguments.
+        self.request.arguments, self.request.filled = b"", []
         self.end(self._received(reply))
 
     def on_error(self, error: Exception) -> None:
