@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import json
 import os
 import re
@@ -11,6 +12,7 @@ import threading
 import time
 
 import httpx
+import psutil
 import pytest
 
 import sunglint
@@ -167,9 +169,9 @@ def test_a_custom_policy_gets_custom_metrics_its_arguments_and_its_state(eventua
             assert abs(latest.timestamp - context.current_time) < 2000
             return min(self.most, sum(means.values())), {"calls": calls}
 
-    policy = {"policy_function": ByBacklog, "policy_kwargs": {"most": 3}}
+    policy = {"policy_function": ByBacklog, "policy_kwargs": {"most": 2}}
     deploy(Reporting, policy=policy, upscale_delay_s=0, metrics_interval_s=0.1)
-    eventually(has(3), timeout=90)
+    eventually(has(2), timeout=90)
     eventually(says("record_autoscaling_stats() gave 'bad': 'many'"))
     assert "policy" not in status().message
 
@@ -312,6 +314,25 @@ class TestEmbedded:
         eventually(has(2, deployment="front"))
         eventually(says("must return a finite number of replicas, not 'more'", deployment="back"))
         assert (has(1, deployment="back")(), status(deployment="front").message) == (True, "")
+
+    def test_a_policys_process_ends_with_a_redeploy_a_restart_or_a_delete(
+        self, tmp_path, eventually
+    ):
+        def signing(context):
+            (tmp_path / str(os.getpid())).touch()
+            return 1, {}
+
+        def only_the_last_of(count):
+            pids = [int(each.name) for each in tmp_path.iterdir()]
+            return len(pids) == count and sum(map(psutil.pid_exists, pids)) == 1
+
+        for count in (1, 2):
+            deploy(lambda: None, policy={"policy_function": signing})
+            eventually(functools.partial(only_the_last_of, count))
+        os.kill(in_controller(lambda _: os.getpid()), signal.SIGKILL)
+        eventually(lambda: only_the_last_of(3))
+        serve.delete("default")
+        eventually(lambda: not any(psutil.pid_exists(int(e.name)) for e in tmp_path.iterdir()))
 
     def test_a_policy_that_cannot_be_imported_does_not_keep_its_deployment_asleep(self, eventually):
         policy = {"policy_function": "no_such_module:policy"}

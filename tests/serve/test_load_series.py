@@ -260,7 +260,7 @@ def test_dead_replicas_and_processes_stop_counting():
 def test_the_journal_has_a_row_for_each_second_and_none_when_idle():
     feed = Feed()
     journal = LoadJournal(feed.load)
-    journal.replicas.set(0, 1)
+    journal.count_replicas(1, 0)
     feed.tell("handle", 0.9, (0.5, 2), rejected=3)
     feed.tell("r", 0.9, (0.5, 1))
     feed.tell("handle", 1.9, (1.25, 0))

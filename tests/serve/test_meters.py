@@ -61,9 +61,10 @@ def test_a_sent_call_counts_only_while_it_is_sure_to_be_unread(clock):
     meter.read()
     assert counts_at(1) == {QUEUED: ([1], [0])}
     assert counts_at(2)[UNREAD] == ([1], [2])
+    clock.now = 10
     meter.read(2)
     meter.sent()
-    assert counts_at(3)[UNREAD] == ([2], [0])
+    assert counts_at(11)[UNREAD] == ([9.98], [0])
 
 
 @pytest.mark.parametrize("bad", ["7", None, math.nan, math.inf, 10**400, [1]])

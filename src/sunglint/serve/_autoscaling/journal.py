@@ -47,15 +47,18 @@ class LoadJournal:
     """Turns a deployment's load into a row for each second. Pure."""
 
     def __init__(self, load: DeploymentLoad) -> None:
-        self.replicas = StepSeries([load.now], [0])
+        self._replicas = StepSeries([load.now], [0])
         self._load = load
         self._written_until = load.now
         self._present = 0
         """The requests that have arrived, by the rows so far, and have not left."""
 
+    def count_replicas(self, count: int, now: float) -> None:
+        self._replicas.set(now, count)
+        self._replicas.prune(now - self._load.store.keep_s)
+
     def skip_idle_time(self, now: float) -> None:
         self._written_until = max(self._written_until, now - _STEP_S)
-        self.replicas.prune(self._written_until)
         self._present = 0
 
     def rows(self, now: float, *, last: bool) -> dict[str, Any] | None:
@@ -68,7 +71,6 @@ class LoadJournal:
         count = math.ceil(steps) if last else max(0, math.floor(steps) - 1)
         rows = [self._row(start + step * _STEP_S, now) for step in range(count)]
         self._written_until = start + count * _STEP_S
-        self.replicas.prune(self._written_until)
         if not any(row.peak or row.arrivals or row.finished for row in rows):
             return None
         finished = sum(row.finished for row in rows)
@@ -95,7 +97,7 @@ class LoadJournal:
             running=round(max(0, (ongoing.mean(start, end) or 0) - waiting), 4),
             queued=round(waiting, 4),
             peak=round(ongoing.max(start, end) or 0),
-            replicas=round(self.replicas.mean(start, end) or 0, 2),
+            replicas=round(self._replicas.mean(start, end) or 0, 2),
             arrivals=admitted + rejected,
             finished=finished,
             rejected=rejected,

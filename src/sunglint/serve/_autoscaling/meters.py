@@ -18,6 +18,8 @@ from sunglint.serve._autoscaling.series import StepSeries
 _FINEST_SLOT_S = 0.05
 _SLOTS_IN_A_REPORT = 4
 _UNSENT_STATS = 64
+_NEWS_OF_A_START_S = 0.02
+"""A replica has been counting a call for up to this long when its router hears that it began."""
 
 
 class Meter:
@@ -83,6 +85,7 @@ class QueueMeter(Meter):
         self._rejected = self._rejected_told = 0
         self._unread = self._fewest_unread = self._unread_told = 0
         self._taken_at = monotonic()
+        self._first_read_at: float | None = None
         self._sender.add(self, needs_lifeline=True)
 
     @property
@@ -105,6 +108,7 @@ class QueueMeter(Meter):
         self._unread -= count
         if self._unread < self._fewest_unread:
             self._fewest_unread = self._unread
+            self._first_read_at = self._first_read_at or monotonic()
             if not self._stirred:
                 self._stir()
 
@@ -115,7 +119,10 @@ class QueueMeter(Meter):
         # all the time since the last report were not running then, so they count once, from here.
         unread = self._unread
         fewest, self._fewest_unread = min(self._fewest_unread, unread), unread
-        if fewest or self._unread_told:
+        read_at, self._first_read_at = self._first_read_at, None
+        if fewest < self._unread_told and read_at:
+            load.counts[UNREAD] = [max(self._taken_at, read_at - _NEWS_OF_A_START_S)], [fewest]
+        elif fewest or self._unread_told:
             load.counts[UNREAD] = [self._taken_at], [fewest]
         self._taken_at, self._unread_told = now, fewest
         if unread != fewest:

@@ -73,10 +73,12 @@ class Scaler:
         self._last_change: tuple[int, int] | None = None
 
     def see(self, view: DeploymentView) -> None:
+        if view.target != self.view.target:
+            self._last_change = None
         self.view, now = view, time.monotonic()
         alive = frozenset((*view.ready, *view.starting, *view.leaving))
         self.load.set_replicas(alive, bool(view.ready), now)
-        self._journal.replicas.set(now, len(alive))
+        self._journal.count_replicas(len(alive), now)
         self._tick_at(now)
 
     def stir(self) -> None:

@@ -67,8 +67,9 @@ class StepSeries:
         if not self.times or end < self.times[0]:
             return None
         span = self._span(start, end)
-        if span.stop - span.start == 1:
-            return self.values[span.start]  # Dividing could turn a steady 2 into a little more.
+        first: int = span.start
+        if span.stop == first + 1:
+            return self.values[first]  # Dividing could turn a steady 2 into a little more.
         return self.area(start, end) / (end - max(start, self.times[0]))
 
     def max(self, start: float, end: float) -> float | None:

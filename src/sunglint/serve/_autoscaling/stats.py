@@ -68,7 +68,8 @@ class ReplicaSignals:
                 meter.note_stats({}, f"{_HOOK}() has not returned after {_SLOW_AFTER_S:g} s.")
                 if not (await asyncio.wait([call], timeout=_TIMEOUT_S - _SLOW_AFTER_S))[0]:
                     call.cancel()
-            values, problem = await call
+                    await asyncio.wait([call])
+            values, problem = call.result()
             meter.note_stats(values, problem)
             if problem is not None and not logged:
                 logger.warning("%s", problem)
