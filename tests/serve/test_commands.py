@@ -59,7 +59,9 @@ class Terminal:
 
     def write(self, name, content):
         text = content if isinstance(content, str) else yaml.safe_dump(content, sort_keys=False)
-        (self.folder / name).write_text(text)
+        # In one step, so that a watcher never sees half of it.
+        (self.folder / "draft").write_text(text)
+        (self.folder / "draft").replace(self.folder / name)
 
     def run(self, line, status=0):
         command = [sys.executable, "-m", "sunglint", *line.split()]
@@ -134,6 +136,8 @@ def test_reload_follows_an_imported_module_and_outlives_a_broken_edit(terminal, 
     terminal.write("words.py", "HELLO = (")
     assert "SyntaxError" in read_until(server, "goes on serving")
     assert client.get("/").json()["text"] == "hello world."
+    terminal.write("words.py", "from ray import serve; serve.run(serve.deployment(dict).bind())")
+    assert "calls serve.run() while it is being" in read_until(server, "goes on serving")
     terminal.write("words.py", "HELLO = 'howdy'")
     read_until(server, "is running")
     assert client.get("/").json()["text"] == "howdy world."

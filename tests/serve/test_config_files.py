@@ -135,6 +135,11 @@ def test_a_file_that_is_no_config_says_why(faults, content, message):
     assert message in fault
 
 
+def test_a_deployments_paths_start_from_the_folder_of_the_command(read, tmp_path):
+    [app] = read(SOUND + "          runtime_env: {working_dir: .}\n").applications
+    assert app.deployments[0]["ray_actor_options"]["runtime_env"] == {"working_dir": str(tmp_path)}
+
+
 def test_anchors_null_routes_and_what_rays_build_writes_are_accepted(read):
     config = read(
         "grpc_options: {port: 9000, grpc_servicer_functions: [], enable_reflection: true}\n"

@@ -143,6 +143,7 @@ def test_a_bad_deployment_option_is_refused_by_name(options, error, message):
         (lambda d: serve.start(http_options={"prot": 1}), TypeError, "Did you mean 'port'"),
         (lambda d: serve.start(http_options={"port": 70000}), ValueError, "1 to 65535"),
         (lambda d: serve.start(http_options={"ssl_keyfile": "k"}), ValueError, "needs both"),
+        (lambda d: serve.start(http_options={"host": None}), ValueError, '"Disabled"'),
         (lambda d: serve.start(grpc_options={}), ValueError, "'grpc_options'"),
         (lambda d: serve.start("Headonly"), ValueError, "Did you mean 'HeadOnly'"),
         (lambda d: serve.TracingConfig, AttributeError, "does not provide serve.TracingConfig"),

@@ -21,7 +21,7 @@ from sunglint.cli.serve_sessions import (
     join_lasting,
     join_serving,
 )
-from sunglint.cli.serve_targets import Target, existing_folder
+from sunglint.cli.serve_targets import Target, existing_folder, given
 from sunglint.core.spelling import suggestion
 
 serve = typer.Typer(
@@ -219,8 +219,7 @@ def start(
     if grpc_port is not None:
         raise CommandError("Sunglint does not support gRPC, and so no --grpc-port.", BAD_USAGE)
     join_lasting(address)
-    chosen = {"host": http_host, "port": http_port} if http_host or http_port else None
-    sunglint.serve.start(proxy_location, chosen)
+    sunglint.serve.start(proxy_location, given(host=http_host, port=http_port) or None)
     print("Serve is running.")
 
 

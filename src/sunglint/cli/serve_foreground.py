@@ -122,13 +122,11 @@ def _changes(target: Target, config: ServeConfig) -> Generator[set[str], None, N
     named = (target.path if target.is_file else None, target.runtime_env)
     settings = {os.path.realpath(path) for path in named if path is not None}
     folders = {app.runtime_env.working_dir or target.app_dir for app in config.applications}
+    folders |= {path for app in config.applications for path in app.runtime_env.py_modules}
     # Not every file: an application that writes into its own folder would reload for ever.
     is_source = watchfiles.PythonFilter()
     for changes in watchfiles.watch(
-        *{
-            *map(os.path.realpath, folders),
-            *map(os.path.dirname, settings),
-        },
+        *map(os.path.realpath, folders | set(map(os.path.dirname, settings))),
         watch_filter=lambda change, path: path in settings or is_source(change, path),
         rust_timeout=_QUIET_MS,
         yield_on_timeout=True,

@@ -46,18 +46,18 @@ class Target:
             config = check_config(read_document(self.path))
         else:
             config = check_config(Document({"applications": [self._entry()]}))
-        if flags := _given(host=self.http_host, port=self.http_port):
+        if flags := given(host=self.http_host, port=self.http_port):
             written = config.http_options or HTTPOptions()
             config.http_options = HTTPOptions(**written.model_dump() | flags)
         return config
 
     def _refuse_application_options(self) -> None:
         names = ("name", "route_prefix", "runtime_env", "runtime_env_json", "working_dir")
-        given = [f"--{name.replace('_', '-')}" for name in names if getattr(self, name) is not None]
-        if given := given + self.arguments:
+        flags = [f"--{name.replace('_', '-')}" for name in names if getattr(self, name) is not None]
+        if misplaced := flags + self.arguments:
             raise CommandError(
-                f"{given[0]} goes with an import path. With a file, set it in the application's "
-                f"entry in {self.path}.",
+                f"{misplaced[0]} goes with an import path. With a file, set it in the "
+                f"application's entry in {self.path}.",
                 BAD_USAGE,
             )
 
@@ -69,7 +69,7 @@ class Target:
                     f"An application's arguments are KEY=VALUE, unlike {key + equals + value!r}.",
                     BAD_USAGE,
                 )
-        return _given(
+        return given(
             name=self.name,
             route_prefix=self.route_prefix,
             import_path=self.path,
@@ -91,7 +91,7 @@ class Target:
             except ValueError as error:
                 message = f"--runtime-env-json is not valid JSON: {error}."
                 raise CommandError(message, BAD_USAGE) from None
-        return check_mapping(environment, "runtime_env") | _given(working_dir=self.working_dir)
+        return check_mapping(environment, "runtime_env") | given(working_dir=self.working_dir)
 
 
 def existing_folder(app_dir: str) -> str:
@@ -100,5 +100,5 @@ def existing_folder(app_dir: str) -> str:
     return os.path.abspath(app_dir)
 
 
-def _given(**values: Any) -> dict[str, Any]:
+def given(**values: Any) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}

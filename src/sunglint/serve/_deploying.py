@@ -16,6 +16,9 @@ logger = logging.getLogger("sunglint.serve")
 
 PROGRESS_S = 30.0
 
+only_importing = False
+"""Set in the process that imports an application for a config, where nothing may change yet."""
+
 
 class Settings(NamedTuple):
     """Those of Serve as a whole. None leaves one as it is, or gives it its default."""
@@ -49,6 +52,11 @@ def deploy(
     until_running: bool = True,
 ) -> None:
     """Raise RuntimeError if the applications do not fit together, or one of them fails."""
+    if only_importing:
+        raise RuntimeError(
+            "This module calls serve.run() while it is being imported to be deployed. "
+            'Put that call under `if __name__ == "__main__":`.'
+        )
     client = _started()
     controller = client.controller
     if refusal := get(controller.refusal.remote(specs, deleting)):

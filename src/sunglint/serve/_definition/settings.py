@@ -129,6 +129,8 @@ class HTTPOptions(Settings):
     """How long a client may leave a reply unread."""
 
     def __init__(self, **given: Any) -> None:
+        if given.get("host", "") is None:
+            raise ValueError('host needs an address. For no HTTP, use proxy_location="Disabled".')
         super().__init__(**given)
         if (self.ssl_keyfile is None) != (self.ssl_certfile is None):
             raise ValueError("HTTPS needs both ssl_keyfile and ssl_certfile, and one is missing.")

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from sunglint.core.environment import parse_environment
+from sunglint.core.environment import as_dict, parse_environment
 from sunglint.core.options import Check
 from sunglint.core.specs import Environment
 from sunglint.serve._autoscaling.config import AutoscalingPolicy
@@ -153,6 +153,7 @@ class _Checker:
         self._refuse_twins(names, (*path, "deployments"), "name")
         if len(self.faults) > faults_before:
             return None
+        values["deployments"] = list(map(_with_absolute_paths, values.get("deployments", ())))
         # Null gives every other key its default, but means "no route" here.
         return AppConfig(entry, **values | {"route_prefix": entry.get("route_prefix", "/")})
 
@@ -226,6 +227,15 @@ def _read_memory_as_a_number(actor_options: Any) -> None:
     memory = actor_options.get("memory") if isinstance(actor_options, dict) else None
     if isinstance(memory, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d+", memory):
         actor_options["memory"] = float(memory)
+
+
+def _with_absolute_paths(override: dict[str, Any]) -> dict[str, Any]:
+    """It is applied in the application's working_dir, but its paths were meant from here."""
+    actor_options = override.get("ray_actor_options") or {}
+    if not actor_options.get("runtime_env"):
+        return override
+    environment = as_dict(parse_environment(actor_options["runtime_env"]))
+    return override | {"ray_actor_options": actor_options | {"runtime_env": environment}}
 
 
 def _blamed(message: str, value: Any, depth: int = 6) -> Path:

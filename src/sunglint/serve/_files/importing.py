@@ -18,6 +18,7 @@ from sunglint.core import ray_alias, session
 from sunglint.core.environment import overlay
 from sunglint.core.specs import Environment
 from sunglint.core.spelling import suggestion
+from sunglint.serve import _deploying
 from sunglint.serve._autoscaling.config import AutoscalingPolicy
 from sunglint.serve._definition.build import Builder, digest, is_users
 from sunglint.serve._definition.deployment import Application, Deployment
@@ -37,6 +38,7 @@ class ServeImporter:
     def build(self, app: AppConfig, app_dir: str, alias_ray: bool, salt: str) -> Built | str:
         """Return the application, or why there is none. A new `salt` makes its code new."""
         sys.path.insert(len(sys.path) if app.runtime_env.working_dir else 0, app_dir)
+        _deploying.only_importing = True
         if alias_ray:
             ray_alias.activate()
         inherited = Environment(env_vars=session.engine().identity().environment.env_vars)
