@@ -11,7 +11,7 @@ from typing import Annotated
 
 import pytest
 from fastapi import APIRouter, BackgroundTasks, Depends, FastAPI, Header, HTTPException, Request
-from fastapi.responses import StreamingResponse
+from fastapi.responses import PlainTextResponse, StreamingResponse
 from pydantic import BaseModel
 
 import sunglint
@@ -271,3 +271,17 @@ def test_ingress_refuses_what_it_cannot_serve():
         serve.ingress()(Item)
     with pytest.raises(TypeError, match=r"as in @serve\.ingress\(app\)"):
         serve.ingress(Callable)
+
+
+def test_a_class_may_build_its_own_app_after_its_constructor(web):
+    @serve.ingress()
+    class Late:
+        def __serve_build_asgi_app__(self):
+            return PlainTextResponse(self.word)
+
+    class Child(Late):
+        def __init__(self):
+            self.word = "late"
+
+    serve.run(light(Child).bind())
+    assert web.get("/").text == "late"

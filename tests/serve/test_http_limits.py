@@ -130,17 +130,19 @@ def test_rays_headers_are_read_and_a_strange_request_id_is_replaced(start, dial,
 
 
 def test_large_heads_and_slow_clients_are_answered(start, dial):
-    start(max_request_header_bytes=2000, request_header_timeout_s=0.5, request_body_timeout_s=0.5)
+    timeouts = {"request_header_timeout_s": 0.5, "request_body_timeout_s": 0.5}
+    start(max_request_header_bytes=2000, keep_alive_timeout_s=1, **timeouts)
     silent, late_head = dial(b""), dial(b"GET / HTTP/1.1\r\nHost")
     late_body = dial(head("POST /", "Content-Length: 10") + b"half")
-    assert reply(dial(head("GET /", "a: " + "x" * 1900))) == (200, "http / 0")
+    idle = dial(head("GET /", "a: " + "x" * 1900))
+    assert reply(idle) == (200, "http / 0")
     for large in (head("GET /", "a: " + "x" * 2000), b"GET /" + b"x" * 10 * MIB):
         status, text = reply(dial(large))
         assert (status, "max_request_header_bytes" in text) == (431, True)
     for connection, option in ((late_head, "header"), (late_body, "body")):
         status, text = reply(connection)
         assert (status, f"request_{option}_timeout_s" in text) == (408, True)
-    assert everything(silent) == everything(late_head) == b""
+    assert everything(silent) == everything(late_head) == everything(idle) == b""
 
 
 def test_a_hundred_clients_that_hang_up_in_mid_body_hold_no_slot(start, dial, client):

@@ -6,7 +6,6 @@ FastAPI is the user's, so nothing here imports it.
 """
 
 from __future__ import annotations
-
 import __future__
 
 import contextlib

@@ -1,6 +1,6 @@
 """uvicorn's HTTP connection, with the limits that it lacks: on heads, and on slow clients.
 
-A request that arrives in one piece starts no timer here.
+A request that arrives in one piece starts no timer.
 """
 
 from __future__ import annotations
@@ -77,6 +77,26 @@ class _PipelineFirst(FlowControl):
             super().resume_reading()
 
 
+class _HeadWithBody:
+    """A transport that keeps its first write for its second, which saves a packet and a wake-up."""
+
+    __slots__ = ("_head", "_transport")
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head: bytes | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._head is None:
+            self._head = data
+        else:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+
 class HttpConnection(Watched, HttpToolsProtocol):
     def __init__(self, options: HTTPOptions, **arguments: Any) -> None:
         super().__init__(options, **arguments)
@@ -87,6 +107,7 @@ class HttpConnection(Watched, HttpToolsProtocol):
         self._head_timer: asyncio.TimerHandle | None = None
         self._other_upgrade = False
         self._refused = False
+        self._idle_since: float | None = None
         self._pipelined: deque[RequestResponseCycle] = deque()
         """Requests before the latest, which is all that uvicorn keeps track of."""
 
@@ -98,6 +119,10 @@ class HttpConnection(Watched, HttpToolsProtocol):
     def gone(self) -> bool:
         """Whether the request in progress can be sent no reply."""
         return self.lost or self._current.disconnected
+
+    def send_head_with_body(self) -> None:
+        """For the request in progress, whose reply must have a body, if only an empty one."""
+        self._current.transport = cast(asyncio.Transport, _HeadWithBody(self.transport))
 
     def break_off(self) -> None:
         """Close after what has been written, which tells the client that its reply is not whole."""
@@ -117,7 +142,7 @@ class HttpConnection(Watched, HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         if self._refused:
             return
-        self._unset_keepalive_if_required()
+        self._idle_since = None
         self._head_bytes += len(data)
         self._may_be_too_large = self._head_bytes > self.options.max_request_header_bytes
         try:
@@ -166,6 +191,26 @@ class HttpConnection(Watched, HttpToolsProtocol):
         if not self._other_upgrade:
             super().on_message_complete()
 
+    def on_response_complete(self) -> None:
+        if self.pipeline or self.transport.is_closing():
+            super().on_response_complete()
+            return
+        # uvicorn would start a timer here, and cancel it at the next request.
+        self.flow.resume_reading()
+        self._idle_since = self.loop.time()
+        if self.timeout_keep_alive_task is None:
+            self._check_idleness()
+
+    def _check_idleness(self) -> None:
+        self.timeout_keep_alive_task = None
+        if self._idle_since is None:
+            return
+        left_s = self._idle_since + self.timeout_keep_alive - self.loop.time()
+        if left_s > 0:
+            self.timeout_keep_alive_task = self.loop.call_later(left_s, self._check_idleness)
+        else:
+            self.transport.close()
+
     def _is_too_large(self) -> bool:
         size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
         return size > self.options.max_request_header_bytes
@@ -184,6 +229,7 @@ class HttpConnection(Watched, HttpToolsProtocol):
             self.data_received(b"\r\n".join([*lines, b"", rest]))
         else:
             self._reader_timer.cancel()
+            self._unset_keepalive_if_required()
             self.scope["method"] = method.decode()
             self.handle_websocket_upgrade()
 

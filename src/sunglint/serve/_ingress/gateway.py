@@ -163,10 +163,14 @@ class Gateway:
                 exchange.size = len(request.body)
             router = self._routers[route.destination]
             router.submit(exchange)
+            if exchange.link is not None and len(exchange.link.calls) == 1:
+                exchange.link.flush()  # The replica is idle, and need not wait for a fuller frame.
             if isinstance(exchange, SocketExchange):
                 await self._relay_socket(exchange, receive, send)
                 ended = True
             else:
+                if request.method != "HEAD":
+                    connection.send_head_with_body()
                 ended = await http_relay.relay(exchange, send)
             return None
         except (Exception, asyncio.CancelledError) as error:
