@@ -18,14 +18,23 @@ from sunglint.serve.config import AutoscalingConfig
 
 START_S, END_S, SPEED = 180, 340, 4
 CONFIG = AutoscalingConfig(max_replicas=12)
+CONSTRUCTOR_S = 10 / SPEED
 TOLERANCE = 0.2
 
 
-@serve.deployment(autoscaling_config=CONFIG, ray_actor_options={"num_cpus": 0})
-async def sleeper(due_at, service_s):
-    waited_s = time.time() - due_at
-    await asyncio.sleep(service_s)
-    return waited_s
+@serve.deployment(
+    autoscaling_config=CONFIG,
+    ray_actor_options={"num_cpus": 0},
+    logging_config={"enable_access_log": False},
+)
+class Sleeper:
+    def __init__(self):
+        time.sleep(CONSTRUCTOR_S)
+
+    async def __call__(self, due_at, service_s):
+        waited_s = time.time() - due_at
+        await asyncio.sleep(service_s)
+        return waited_s
 
 
 async def play(handle, requests, start):
@@ -40,7 +49,7 @@ def run_live(requests):
     """What happened, and how long a replica took to start."""
     session = sunglint.init(address="local").address_info["address"]
     serve.start(proxy_location="Disabled")
-    handle = serve.run(sleeper.bind(), route_prefix=None)
+    handle = serve.run(Sleeper.bind(), route_prefix=None)
     handle.remote(time.time(), 0).result()
     start = time.time()
     waits = asyncio.run(play(handle, requests, start))
@@ -49,7 +58,7 @@ def run_live(requests):
     with reading(session, 60) as history:
         for at, fields in journal.events(history, journal.DECISION, "default"):
             sizes.set(at, fields["to"])
-        startup_s = journal.recorded_load(history, "default")["sleeper"].startup_s
+        startup_s = journal.recorded_load(history, "default")["Sleeper"].startup_s
     sunglint.shutdown()
     cost = sizes.area(start, start + max(map(sum, requests)))
     return Outcome(cost, waits, sizes=sizes.points()), startup_s

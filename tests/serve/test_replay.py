@@ -186,28 +186,32 @@ def test_the_column_and_the_form_of_the_times_can_be_given(trace, rows, form):
     assert traces.read_csv(trace(f"when\n{rows}"), "1", "when", form) == [(0, 1), (21600, 1)]
 
 
-def test_a_past_session_is_replayed_with_its_own_settings(no_serve_yet, gate, replay):
-    door = gate()
+def test_a_past_session_is_replayed_with_its_own_settings(no_serve_yet, gate, replay, eventually):
+    door, quick = gate(), {"look_back_period_s": 0.1, "downscale_delay_s": 0.2}
 
     @serve.deployment(
-        autoscaling_config={"max_replicas": 2, "target_ongoing_requests": 3},
+        autoscaling_config={"max_replicas": 2, "target_ongoing_requests": 3} | quick,
         max_ongoing_requests=3,
         ray_actor_options={"num_cpus": 0},
     )
     async def model():
         await door.enter.remote()
 
+    def replicas():
+        return serve.status().applications["default"].deployments["model"].replica_states
+
     serve.start(proxy_location="Disabled")
     handle = serve.run(model.bind(), route_prefix=None)
     responses = [handle.remote() for _ in range(6)]
-    # Only a second replica lets them all in, and so the controller has heard of them.
+    # Only a second replica lets them all in.
     sunglint.get(door.until.remote(6))
     door.open.remote()
     assert [each.result() for each in responses] == [None] * 6
+    eventually(lambda: replicas() == {"RUNNING": 1})
     serve.shutdown()
     code, out, err = replay("--format=json")
     assert code == 0, err
-    assert re.search(r"^[4-6] requests in .* target 3, 3 a replica, 1 to 2 replicas$", err, re.M)
+    assert re.search(r"^6 requests in .* target 3, 3 a replica, 1 to 2 replicas$", err, re.M)
     assert [row["rule"] for row in json.loads(out)][:3] == ["Sunglint", "Ray", "Knative"]
 
 
