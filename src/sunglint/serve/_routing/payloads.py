@@ -16,18 +16,16 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from sunglint.core import pickling, session
-from sunglint.core.actor_class import ActorClass
 from sunglint.core.actor_handle import ActorHandle, ActorMethod, kill
-from sunglint.core.options import Kind, Options
 from sunglint.core.refs import ObjectRef
 from sunglint.exceptions import ObjectLostError
+from sunglint.serve._control.wards import NAMESPACE, actor_class
 from sunglint.serve._routing import wire
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 """Types that plain `pickle` handles, and that can hide no ref."""
 
 _COUNTED = (ObjectRef, ActorHandle, ActorMethod)
-_NAMESPACE = "sunglint.serve"
 
 
 def pack(value: Any) -> tuple[bytes, Sequence[Any]]:
@@ -130,16 +128,13 @@ class Locker:
 
     def _find(self) -> ActorHandle[Any]:
         if self._actor is None:
-            settings = {
-                "name": f"SERVE_LOCKER:{self._controller._actor_id.hex()}",
-                "namespace": _NAMESPACE,
-                "lifetime": "detached",
-                "get_if_exists": True,
-                "num_cpus": 0,
-                "max_restarts": -1,
-                "max_task_retries": -1,
-                "enable_task_events": False,
-            }
-            options = Options().updated(Kind.ACTOR, settings)
-            self._actor = ActorClass(ServeLocker, options).remote(self._controller)
+            locker = actor_class(ServeLocker).options(
+                name=f"SERVE_LOCKER:{self._controller._actor_id.hex()}",
+                namespace=NAMESPACE,
+                lifetime="detached",
+                get_if_exists=True,
+                max_restarts=-1,
+                max_task_retries=-1,
+            )
+            self._actor = locker.remote(self._controller)
         return self._actor
