@@ -616,6 +616,11 @@ def test_any_history_stays_within_its_limits_ends_every_deploy_and_reaches_the_t
     serving = set()
     for name, each in world.reconciler.apps.items():
         assert (each.deleting, each.deploying) == (False, False)
+        if each.failure and any(r.release is not each.target for r in each.replicas.values()):
+            # The failed version goes on serving only if the old one has lost its room meanwhile.
+            assert any(" needs " in shown.message for shown in overview(each).deployments.values())
+            serving.update(each.replicas)
+            continue
         for view in views(each):
             shown = overview(each).deployments[view.spec.name]
             assert len(view.ready) == view.target or " needs " in shown.message

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import psutil
 import pytest
+from msgspec import structs
 
 import sunglint
 from sunglint import serve
+from sunglint.core import session
+from sunglint.core.resources import node_spec
+from sunglint.serve._control.controller import ServeController
+from sunglint.serve._control.ingress_actor import ServeIngress
+from sunglint.serve._control.launch import CONTROLLER_NAME
+from sunglint.serve._control.wards import NAMESPACE, Wards, actor_class
+from sunglint.serve.config import HTTPOptions
 from sunglint.serve.exceptions import DeploymentUnavailableError
 from sunglint.util.state import list_actors
 from tests.serve.watching import controller, is_gone, traffic, wards
@@ -166,3 +175,68 @@ def test_accepted_requests_finish_when_the_program_ends(
             assert (program.wait(), (tmp_path / "ended").exists()) == (exit_code, True)
         finally:
             program.kill()
+
+
+def test_ingresses_follow_the_machines_as_they_come_die_drain_and_go(port, model, eventually):
+    class ManyMachines(ServeController):
+        """Sees each virtual node as a machine, whose address is its label."""
+
+        def __init__(self):
+            engine = session.engine()
+            engine.capabilities = structs.replace(engine.capabilities, shared_disk=False)
+            nodes = engine.nodes
+            engine.nodes = lambda: [structs.replace(n, address=n.labels["host"]) for n in nodes()]
+
+            class OwnAddress(ServeIngress):
+                async def start(self, options, table):
+                    own = session.engine().identity().node_id
+                    [host] = [
+                        n.labels["host"] for n in session.engine().nodes() if n.node_id == own
+                    ]
+                    return await super().start(HTTPOptions(host=host, port=options.port), table)
+
+            swaps, start = {ServeIngress: OwnAddress}, Wards.start
+            Wards.start = lambda own, cls, *a, **k: start(own, swaps.get(cls, cls), *a, **k)
+
+    def answers(host):
+        with contextlib.suppress(httpx.TransportError):
+            return httpx.get(f"http://{host}:{port}/", trust_env=False, verify=False).is_success
+
+    def healthy_on(*node_ids):
+        return serve.status().proxies == dict.fromkeys(node_ids, "HEALTHY")
+
+    def add(host):
+        return cluster.add_node(node_spec(num_cpus=1, labels={"host": host}))
+
+    try:
+        socket.create_server(("127.0.0.2", 0)).close()
+    except OSError:
+        pytest.skip("needs more than one loopback address")
+    sunglint.shutdown()
+    head = node_spec(num_cpus=0, labels={"host": "127.0.0.1"})
+    cluster = session.load_engine("embedded").start_cluster(head)
+    try:
+        sunglint.init(cluster.address)
+        named = {"name": CONTROLLER_NAME, "namespace": NAMESPACE, "lifetime": "detached"}
+        at_home = {"label_selector": {"host": "127.0.0.1"}}
+        restarting = {"max_restarts": -1, "max_task_retries": -1}
+        actor_class(ManyMachines).options(**named, **at_home, **restarting).remote()
+        second = add("127.0.0.2")
+        serve.start(http_options={"port": port})
+        serve.run(model.options(ray_actor_options={"num_cpus": 0, **at_home}).bind())
+        assert (answers("127.0.0.1"), answers("127.0.0.2")) == (True, True)
+        third = add("127.0.0.3")
+        eventually(lambda: healthy_on(cluster.head_id, second, third) and answers("127.0.0.3"))
+        beside_it, before = add("127.0.0.3"), wards()
+        sunglint.kill(controller(), no_restart=False)
+        eventually(lambda: healthy_on(cluster.head_id, second, third))
+        assert wards() == before
+        cluster.drain_node(second, 600)
+        cluster.remove_node(third)
+        eventually(lambda: healthy_on(cluster.head_id, beside_it) and answers("127.0.0.3"))
+        assert not answers("127.0.0.2")
+        serve.shutdown()
+        assert wards() == []
+    finally:
+        sunglint.shutdown()
+        cluster.shutdown()

@@ -57,6 +57,8 @@ class Ingresses:
         self._save = save
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._revisions: dict[str, int] = {}
+        self._unborn: set[str] = set()
+        """The nodes whose ingress has been asked for and does not listen yet."""
         self._news = News()
         self._lock = asyncio.Lock()
         for name in saved.ingresses.values():
@@ -136,6 +138,7 @@ class Ingresses:
         try:
             if (actor := self._actor(node_id)) is None:
                 name = self._saved.ingresses[node_id] = f"ingress-{os.urandom(4).hex()}"
+                self._unborn.add(node_id)
                 self._save()
                 there = NodeAffinitySchedulingStrategy(node_id, soft=False)
                 actor = self._wards.start(ServeIngress, name, scheduling_strategy=there)
@@ -143,12 +146,14 @@ class Ingresses:
         except RayError as death:
             error = death
         if error is None:
+            self._unborn.discard(node_id)
             self._set(node_id, ProxyStatus.HEALTHY)
         else:
             self._end(node_id)
         return error
 
     def _end(self, node_id: str) -> None:
+        self._unborn.discard(node_id)
         self._revisions.pop(node_id, None)
         self._wards.end(self._saved.ingresses.pop(node_id, ""))
 
@@ -191,7 +196,7 @@ class Ingresses:
     async def _retire(self, node_id: str) -> None:
         if keeper := self._keepers.pop(node_id, None):
             keeper.cancel()
-        if (actor := self._actor(node_id)) is not None:
+        if (actor := self._actor(node_id)) is not None and node_id not in self._unborn:
             # It must still hear of replicas that stop, while its last requests finish.
             feeding = spawn(self._feed(node_id, actor))
             with contextlib.suppress(RayError, asyncio.TimeoutError):
