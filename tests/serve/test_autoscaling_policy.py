@@ -142,12 +142,19 @@ def test_a_burst_is_met_at_once_and_its_new_level_is_kept():
     assert min(size for at, size in outcome.sizes if at > 62) == 5
 
 
+@pytest.mark.parametrize("service_s", [0.01, 0.3])
+@pytest.mark.parametrize("start", [0, 1, 2, 4, 8, 30])
+def test_a_burst_is_met_however_soon_after_the_deploy_it_comes(start, service_s):
+    outcome = run([Request(start, 9)] * 5 + even(5, start, start + 4, service_s), max_replicas=4)
+    assert size_at(outcome, start + 2) == 4
+
+
 def test_a_decision_gives_its_reason_and_its_inputs():
     decision = rule().decide(seeing(Constant(11.4), 2), 0)
-    assert decision[:2] == (6, "11.4 ongoing over the last 15 s, target 2")
+    assert decision[:2] == (6, "11.4 ongoing over the last 2 s, target 2")
     assert (decision.inputs["ongoing"], decision.inputs["need"]) == (11.4, 5.7)
     capped = rule(max_replicas=4).decide(seeing(Constant(11.4), 2), 0)
-    assert capped[:2] == (4, "11.4 ongoing over the last 15 s, target 2; max_replicas is 4")
+    assert capped[:2] == (4, "11.4 ongoing over the last 2 s, target 2; max_replicas is 4")
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ class DefaultRule:
         cause, need, note = steady, steady.replicas, ""
         if need < size * (1 + TOLERANCE):
             need = min(need, size)
-        if self._is_burst(steady, recent):
+        if self._is_burst(steady, recent, now - self._first_asked_at):
             self._burst_at = now
             cause, need = recent, recent.replicas
         elif now < self._burst_at + STEADY_S and min(size, recent.replicas) > need:
@@ -96,10 +96,11 @@ class DefaultRule:
             note = ", some only a backlog"
         return cause, need, reserve, note
 
-    def _is_burst(self, steady: Demand, recent: Demand) -> bool:
+    def _is_burst(self, steady: Demand, recent: Demand, known_s: float) -> bool:
         """Whether the recent demand is above the steady one by more than chance explains."""
         target = self._config.target_ongoing_requests
-        usual = max(1.0, steady.replicas)
+        # Soon after a deploy the burst is most of what is known, and would pass for the usual.
+        usual = max(1.0, steady.replicas * min(1.0, known_s / STEADY_S))
         # A Poisson count's variance is its mean, less what averaging over short requests removes.
         variance = usual * target * min(1.0, 2 * (self._service_s or _RECENT_S) / _RECENT_S)
         return recent.replicas > usual + _BURST_DEVIATIONS * math.sqrt(variance) / target
