@@ -181,7 +181,9 @@ def test_refs_and_actors_within_values_live_as_long_as_they_are_held_and_no_long
         gc.collect()
         return [name for name in list_named_actors() if name.startswith("store")]
 
-    handle = serve.run(Keeper.bind(), route_prefix=None)
+    handle = serve.run(Keeper.options(max_ongoing_requests=1).bind(), route_prefix=None)
+    handle.keep.remote([sunglint.put("in order")])
+    assert sunglint.get(handle.give.remote().result()) == ["in order"]
     store = Store.options(name="store").remote()
     handle.keep.remote({"ref": sunglint.put([store]), "ping": store.ping}).result()
     del store

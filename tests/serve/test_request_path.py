@@ -53,7 +53,7 @@ class Replica:
         self.running.pop(key).set()
 
     async def listen(self, folder):
-        code = UserCode(DeploymentSpec("D", cloudpickle.dumps((dict, (), {}, None))))
+        code = UserCode(DeploymentSpec("D", cloudpickle.dumps((dict, (), {}))))
         code.instance = self
         self.server = ReplicaServer(code, self.limit, SECRET)
         loop, path = asyncio.get_running_loop(), os.path.join(folder, self.name)

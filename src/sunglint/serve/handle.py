@@ -13,9 +13,8 @@ from sunglint.serve._definition.checks import check_flag, check_name, check_text
 from sunglint.serve._ids import DeploymentID
 from sunglint.serve._routing import client as _client
 from sunglint.serve._routing import payloads, wire
-from sunglint.serve._routing.arguments import Awaited, submit_when_ready
+from sunglint.serve._routing.arguments import Awaited, submit
 from sunglint.serve._routing.link import next_call_id
-from sunglint.serve._routing.loop_thread import spawn
 from sunglint.serve._routing.pending import END, Failure, PendingCall, PendingResult, PendingStream
 from sunglint.serve._routing.request_context import current_request, new_request_id
 from sunglint.serve._routing.table import Destination
@@ -208,7 +207,7 @@ class DeploymentHandle(Generic[_T]):
             message = f"There is no {destination}: Serve is not running."
             raise DeploymentUnavailableError(self.deployment_id, message)
         arguments, counted, awaited = _pack_arguments(args, kwargs)
-        wire.check_size(len(arguments), "The arguments")
+        wire.check_size(size := len(arguments), "The arguments")
         method, model_id, session_id, stream = self._options
         parent = current_request.get()
         request = wire.HandleCall(
@@ -224,14 +223,12 @@ class DeploymentHandle(Generic[_T]):
         )
         response: _Response
         if stream:
-            items = PendingStream(client, destination, request, parent)
+            items = PendingStream(client, destination, request, size, parent)
             response = DeploymentResponseGenerator(items)
         else:
-            response = DeploymentResponse(PendingResult(client, destination, request, parent))
+            response = DeploymentResponse(PendingResult(client, destination, request, size, parent))
         if counted or awaited:
-            client.loop.call_soon_threadsafe(
-                spawn, submit_when_ready(response._call, counted, awaited)
-            )
+            submit(response._call, counted, awaited)
         else:
             client.submit(destination, response._call)
         return response

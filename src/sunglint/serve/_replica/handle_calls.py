@@ -35,7 +35,7 @@ class ServedHandleCall(ServedCall[wire.HandleCall]):
                 self.caller.send(wire.Result(call.call_id, False, False, b""))
             else:
                 data, counted = _pack(value)
-                payload = await _locker().wrap(data, counted) if counted else data
+                payload = await _locker().hand_in(data, counted) if counted else data
                 self.caller.send(wire.Result(call.call_id, False, False, payload), len(data))
         except BaseException as error:
             if isinstance(error, asyncio.CancelledError):
@@ -57,7 +57,7 @@ class ServedHandleCall(ServedCall[wire.HandleCall]):
             async for data, counted in items:
                 if self.cancelled:  # The generator has swallowed the cancellation.
                     raise asyncio.CancelledError
-                payload = await _locker().wrap(data, counted) if counted else data
+                payload = await _locker().hand_in(data, counted) if counted else data
                 await self.send_part(wire.Result(call_id, True, False, payload), len(data))
 
     def _mismatch(self) -> TypeError:

@@ -179,7 +179,7 @@ class UserCode:
         await self._endings.aclose()
 
     async def _construct(self) -> Any:
-        target, args, kwargs = pickle.loads(self._spec.code)[:3]
+        target, args, kwargs = pickle.loads(self._spec.code)
         if not inspect.isclass(target):
             self._methods["__call__"] = _describe(target)
             return target

@@ -12,8 +12,9 @@ import contextlib
 import io
 import pickle
 import uuid
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from sunglint.core import pickling, session
 from sunglint.core.actor_handle import ActorHandle, ActorMethod, kill
@@ -26,6 +27,7 @@ ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 """Types that plain `pickle` handles, and that can hide no ref."""
 
 _COUNTED = (ObjectRef, ActorHandle, ActorMethod)
+_ARRIVAL_S = 60.0
 
 
 def pack(value: Any) -> tuple[bytes, Sequence[Any]]:
@@ -45,10 +47,6 @@ def unpack(data: bytes, counted: Sequence[Any]) -> Any:
     unpickler = _Unpickler(io.BytesIO(data))
     unpickler.counted = counted
     return unpickler.load()
-
-
-def size_of(payload: wire.Payload) -> int:
-    return len(payload if isinstance(payload, bytes) else payload.data)
 
 
 class _Pickler(pickling.Pickler):
@@ -77,27 +75,38 @@ def _left_out(index: int) -> NoReturn:
 class ServeLocker:
     def __init__(self, controller: ActorHandle[Any]) -> None:
         self._controller = controller
-        self._parcels: dict[str, Sequence[Any]] = {}
+        self._parcels: dict[str, asyncio.Future[Sequence[Any]]] = defaultdict(asyncio.Future)
         self._ending: asyncio.Task[None] | None = None
 
     async def keep(self, key: str, counted: Sequence[Any]) -> None:
         self._ending = self._ending or asyncio.create_task(self._end_with_serve())
-        self._parcels[key] = counted
+        self._parcels[key].set_result(counted)
 
     async def take(self, key: str) -> Sequence[Any]:
-        if key not in self._parcels:
-            raise ObjectLostError("The refs in a handle call were lost on their way. Call again.")
-        return self._parcels.pop(key)
-
-    async def drop(self, keys: list[str]) -> None:
-        for key in keys:
+        """A receiver can be quicker than the sender's `keep`."""
+        parcel = self._parcels[key]
+        try:
+            if not parcel.done():
+                await asyncio.wait([parcel], timeout=_ARRIVAL_S)
+        finally:
             self._parcels.pop(key, None)
+        if not parcel.done():
+            raise ObjectLostError("The refs in a handle call were lost on their way. Call again.")
+        return parcel.result()
+
+    async def drop(self, key: str, after: None) -> None:
+        self._parcels.pop(key, None)
 
     async def _end_with_serve(self) -> None:
         with contextlib.suppress(Exception):
             await self._controller.until_dead.remote()
         if me := session.engine().current_actor():
             kill(ActorHandle(*me))
+
+
+class Deposit(NamedTuple):
+    parcel: wire.Parcel
+    kept: ObjectRef[None]
 
 
 class Locker:
@@ -107,24 +116,27 @@ class Locker:
         self._controller = controller
         self._actor: ActorHandle[Any] | None = None
 
-    async def wrap(self, data: bytes, counted: Sequence[Any]) -> wire.Payload:
-        if not counted:
-            return data
+    def leave(self, data: bytes, counted: Sequence[Any]) -> Deposit:
         key = uuid.uuid4().hex
+        return Deposit(wire.Parcel(key, data), self._find().keep.remote(key, counted))
+
+    async def hand_in(self, data: bytes, counted: Sequence[Any]) -> wire.Parcel:
+        """Like `leave`, for a process that may end as soon as it has sent the parcel."""
+        deposit = self.leave(data, counted)
         try:
-            await self._find().keep.remote(key, counted)
+            await deposit.kept
         except asyncio.CancelledError:
-            self.drop([key])
+            self.drop(deposit)
             raise
-        return wire.Parcel(key, data)
+        return deposit.parcel
 
     def take(self, parcel: wire.Parcel) -> ObjectRef[Sequence[Any]]:
         """From here on the engine counts them, so they go if the ref is dropped unread."""
         ref: ObjectRef[Sequence[Any]] = self._find().take.remote(parcel.key)
         return ref
 
-    def drop(self, keys: list[str]) -> None:
-        self._find().drop.remote(keys)
+    def drop(self, deposit: Deposit) -> None:
+        self._find().drop.remote(deposit.parcel.key, deposit.kept)
 
     def _find(self) -> ActorHandle[Any]:
         if self._actor is None:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from sunglint.core.refs import ObjectRef
 from sunglint.exceptions import RayTaskError
-from sunglint.serve._routing import payloads, wire
+from sunglint.serve._routing import wire
 from sunglint.serve._routing.client import Client
 from sunglint.serve._routing.link import Call
 from sunglint.serve._routing.request_context import RequestContext
@@ -55,9 +55,10 @@ class PendingCall(Call):
         client: Client,
         destination: Destination,
         request: wire.HandleCall,
+        size: int,
         parent: RequestContext | None,
     ) -> None:
-        super().__init__(request, payloads.size_of(request.arguments))
+        super().__init__(request, size)
         self.client = client
         self.destination = destination
         self.endings: list[Value | Failure] = []
