@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
-from itertools import accumulate
-from operator import mul, sub
+from itertools import accumulate, compress
+from operator import mul, ne, sub
 
 _GRAIN = 2**20
 """Thinning rounds to multiples of 1/_GRAIN, which floats add exactly and so in any order."""
@@ -130,10 +130,11 @@ class StepSeries:
         changes = differences(self.values[first:], base) + changes
         order = sorted(range(len(times)), key=times.__getitem__)
         changes[order[0]] += base
-        # Of several steps at one time, a dict keeps the last, which includes them all.
-        sums = accumulate(map(changes.__getitem__, order))
-        steps = dict(zip(map(times.__getitem__, order), sums, strict=True))
-        self.times[first:], self.values[first:] = steps, steps.values()
+        times = [times[index] for index in order]
+        sums = list(accumulate([changes[index] for index in order]))
+        # Of several steps at one time, the last includes them all.
+        is_last = [*map(ne, times, times[1:]), True]
+        self.times[first:], self.values[first:] = compress(times, is_last), compress(sums, is_last)
 
     def _span(self, start: float, end: float) -> slice:
         return slice(max(0, bisect_right(self.times, start) - 1), bisect_right(self.times, end))
