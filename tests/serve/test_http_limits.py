@@ -146,11 +146,14 @@ def test_large_heads_and_slow_clients_are_answered(start, dial):
 
 
 def test_a_hundred_clients_that_hang_up_in_mid_body_hold_no_slot(start, dial, client):
-    start()
+    held = start()
     halves = [dial(head("POST /", "Content-Length: 10") + b"half") for _ in range(100)]
     assert client.get("/").text == "http / 0"
     for half in halves:
         half.close()
+    assert client.get("/").text == "http / 0"
+    with dial(head("GET /hold") * 3):  # Nor does one that has pipelined more.
+        sunglint.get(held.until.remote(1))
     assert client.get("/").text == "http / 0"
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sized
 from typing import Any, cast
 
 import httptools
-from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT, FlowControl
 from uvicorn.protocols.http.httptools_impl import (
     STATUS_LINE,
     HttpToolsProtocol,
@@ -27,6 +27,7 @@ HEAD_TOO_LARGE = "sunglint.head_too_large"
 LINGER_S = 10.0
 """How long input is discarded after a refusal. Many clients read nothing until they have sent
 everything, and would see only a broken pipe."""
+_PIPELINE_DEPTH = 8
 
 
 class Watched(asyncio.Protocol):
@@ -65,7 +66,7 @@ class Watched(asyncio.Protocol):
             self.transport.abort()
 
 
-class _PipelineFirst(FlowControl):
+class _BoundedPipeline(FlowControl):
     """uvicorn reads on after each reply, so pipelined requests could pile up without end."""
 
     def __init__(self, transport: asyncio.Transport, pipeline: Sized) -> None:
@@ -73,7 +74,7 @@ class _PipelineFirst(FlowControl):
         self._pipeline = pipeline
 
     def resume_reading(self) -> None:
-        if self.read_paused and not self._pipeline:
+        if self.read_paused and len(self._pipeline) < _PIPELINE_DEPTH:
             super().resume_reading()
 
 
@@ -131,7 +132,7 @@ class HttpConnection(Watched, HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self.flow = _PipelineFirst(self.transport, self.pipeline)
+        self.flow = _BoundedPipeline(self.transport, self.pipeline)
         self._time_head()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -156,6 +157,8 @@ class HttpConnection(Watched, HttpToolsProtocol):
                 self._refuse(head_too_large(self.options))
             elif self._head_bytes and self._head_timer is None:
                 self._time_head()
+            if self.pipeline and len(self.cycle.body) < HIGH_WATER_LIMIT:
+                self.flow.resume_reading()  # Only a socket that is read tells of a hang-up.
 
     def on_message_begin(self) -> None:
         self._head_bytes = self._head_bytes or 1

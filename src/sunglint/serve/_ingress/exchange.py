@@ -92,7 +92,7 @@ class Exchange(Call):
     def on_sent(self) -> None:
         if self.uploads is not None:
             self.uploads.release(self)
-        if self.client_left:
+        if self.client_left and self.outlives_client:
             self.tell(ClientLeft(self.request.call_id))
 
     def on_client_lost(self) -> None:

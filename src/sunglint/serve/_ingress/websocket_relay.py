@@ -22,7 +22,7 @@ _INTERNAL_ERROR = 1011
 class SocketExchange(Exchange):
     def __init__(self, scope: Scope) -> None:
         super().__init__(scope, None)
-        self.timeout_s = None
+        self.timeout_s, self.outlives_client = None, False  # Whatever its headers say.
         self.request.subprotocols = tuple(scope["subprotocols"])
         self._open = False
         self._draining = False
