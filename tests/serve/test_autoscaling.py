@@ -185,7 +185,7 @@ class TestEmbedded:
         with clients(10, deploy(slow, name="burst")):
             eventually(has(4, "burst"))
         assert re.search(
-            r"  d  \d → 4: [\d.]+ ongoing over the last \d+ s.*target 2", explain("burst")
+            r"  d  \d → 4: [\d.]+ ongoing over the last [\d.]+ s.*target 2", explain("burst")
         )
         assert "Did you mean 'burst'?" in explain("brust", status=1)
         serve.delete("burst")

@@ -90,7 +90,6 @@ class Checkpoint:
 
     def remove(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
-        self._failing = True  # Whatever is saved from now on is not missed.
 
     def _read(self, name: str) -> Any:
         with open(os.path.join(self._folder, name), "rb") as file:

@@ -116,8 +116,7 @@ class ServeController:
         supervisor.reconcile(*map(m.Delete, names))
         await self._once_deleted(names)
         await supervisor.ingresses.close()
-        supervisor.autoscaler.close()
-        supervisor.checkpoint.remove()
+        supervisor.retire()
 
     async def table(self, after: int = -1) -> Table:
         """Return the table as soon as its revision is above `after`."""
@@ -149,7 +148,10 @@ class ServeController:
         await self._supervisor.wards.until_released(ward)
 
     async def until_dead(self) -> None:
-        """Fails when the controller has gone for good, and outlasts its restarts."""
+        """Return, or fail, when Serve has stopped for good. This outlasts any restart."""
+        await self._supervisor.news.until(lambda: self._supervisor.retired)
+
+    async def until_killed(self) -> None:
         await asyncio.Event().wait()
 
     async def _once_deleted(self, names: Sequence[str]) -> Table:

@@ -28,7 +28,6 @@ _held: tuple[int, Engine] | None = None
 
 def stop_serve(controller: ActorHandle[Any]) -> None:
     """Delete every application, close the ports, and end the controller. Requests finish first."""
-    dead = controller.until_dead.remote()
     try:
         closed = controller.close.remote()
         while not wait([closed], timeout=_PROGRESS_S)[0]:
@@ -37,6 +36,7 @@ def stop_serve(controller: ActorHandle[Any]) -> None:
     except RayActorError:
         pass  # Another process was shutting it down too.
     finally:
+        dead = controller.until_killed.options(max_task_retries=0).remote()
         kill(controller)
     with contextlib.suppress(RayActorError):
         get(dead)

@@ -27,7 +27,7 @@ from sunglint.serve._control.routes import routes
 from sunglint.serve._control.view import views
 from sunglint.serve._control.wards import Wards
 from sunglint.serve._routing.loop_thread import spawn
-from sunglint.serve._routing.table import Table
+from sunglint.serve._routing.table import LAST_TABLE, Table
 
 
 class Supervisor:
@@ -40,6 +40,7 @@ class Supervisor:
             Reconciler(engine.nodes(), engine.capabilities.can_grow), os.urandom(32)
         )
         self.reconciler = saved.reconciler
+        self.retired = False
         self.news = News()
         self.publisher = Publisher(Table())
         self.wards = Wards(engine)
@@ -66,6 +67,8 @@ class Supervisor:
         self._events.append(event)
 
     def reconcile(self, *events: m.Event) -> None:
+        if self.retired:
+            return
         batch, self._events = [*self._events, *events], []
         commands = self.reconciler.handle(batch, time.time())
         table = self._new_table()
@@ -84,6 +87,14 @@ class Supervisor:
         seen = [view for app in apps for view in views(app)]
         self._chronicle.count_ready(seen)
         self.autoscaler.observe(seen)
+
+    def retire(self) -> None:
+        """Answer the calls that are pending. Ray would warn of each one when the process ends."""
+        self.retired = True
+        self.autoscaler.close()
+        self.checkpoint.remove()
+        self.publisher.publish(LAST_TABLE)
+        self.news.announce()
 
     def save(self) -> None:
         self.checkpoint.save(self.saved)

@@ -17,7 +17,7 @@ from sunglint.serve._control.launch import find_controller, start_controller
 from sunglint.serve._routing.loop_thread import LoopThread, spawn
 from sunglint.serve._routing.payloads import Locker
 from sunglint.serve._routing.router import Call, Routers
-from sunglint.serve._routing.table import Destination, Table
+from sunglint.serve._routing.table import LAST_TABLE, Destination, Table
 
 own_application: str | None = None
 """In a replica, the name of its application."""
@@ -60,7 +60,7 @@ class Client:
     def close(self) -> None:
         """Fail the calls that remain, and drop the connections."""
         self.closed = True
-        self.apply(Table(revision=2**62))
+        self.apply(LAST_TABLE)
 
     def _post(self, work: Callable[[], object]) -> None:
         self._inbox.append(work)
@@ -99,7 +99,8 @@ class Client:
             # A call after the session's end would start a new session.
             if not self.closed and session.current is self.engine:
                 self._routers.apply(await self.controller.table.remote(after))
-                return
+                if self._routers.table.revision < LAST_TABLE.revision:
+                    return
         except Exception:
             pass  # The controller or the whole session has gone.
         self.close()

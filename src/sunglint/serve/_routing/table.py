@@ -68,6 +68,10 @@ class Table(Struct, frozen=True):
     """What `serve.start` was given."""
 
 
+LAST_TABLE = Table(revision=2**62)
+"""Says that Serve has stopped."""
+
+
 class Destination(NamedTuple):
     app: str
     deployment: str | None = None
