@@ -150,11 +150,15 @@ def test_a_burst_is_met_however_soon_after_the_deploy_it_comes(start, service_s)
 
 
 def test_a_decision_gives_its_reason_and_its_inputs():
-    decision = rule().decide(seeing(Constant(11.4), 2), 0)
+    policy = rule()
+    assert policy.decide(seeing(Constant(0), 2), -1).reason.startswith(
+        "0.0 ongoing over the last 0.1"
+    )
+    decision = policy.decide(seeing(Constant(11.4), 2), 1)
     assert decision[:2] == (6, "11.4 ongoing over the last 2 s, target 2")
     assert (decision.inputs["ongoing"], decision.inputs["need"]) == (11.4, 5.7)
     capped = rule(max_replicas=4).decide(seeing(Constant(11.4), 2), 0)
-    assert capped[:2] == (4, "11.4 ongoing over the last 2 s, target 2; max_replicas is 4")
+    assert capped[:2] == (4, "11.4 ongoing over the last 0.1 s, target 2; max_replicas is 4")
 
 
 @pytest.mark.parametrize(
@@ -194,7 +198,7 @@ def test_rejected_requests_count_as_demand():
 def test_slots_are_kept_for_the_next_burst_for_longer_when_replicas_start_slowly():
     requests = [*even(39, 100, 130), Request(600, 0.5)]
     quick, slow = run(requests, 1, initial_replicas=20), run(requests, 20, initial_replicas=20)
-    assert [size_at(quick, at) for at in (170, 230)] == [10, 1]
+    assert [size_at(quick, at) for at in (165, 230)] == [10, 1]
     assert [size_at(slow, at) for at in (230, 400)] == [10, 1]
 
 
@@ -217,11 +221,11 @@ def test_without_data_nothing_changes(settings):
 @pytest.mark.parametrize(
     ("settings", "changes"),
     [
-        ({}, [(47, 1), (87, 0)]),
-        ({"min_replicas": 2}, [(47, 2)]),
-        ({"downscale_to_zero_delay_s": 3}, [(47, 1), (50.5, 0)]),
+        ({}, [(43, 1), (83, 0)]),
+        ({"min_replicas": 2}, [(43, 2)]),
+        ({"downscale_to_zero_delay_s": 3}, [(43, 1), (46.5, 0)]),
         ({"downscale_delay_s": 5}, [(5, 1), (10.5, 0)]),
-        ({"downscaling_factor": 0.5, "min_replicas": 2}, [(47, 4), (57, 2)]),
+        ({"downscaling_factor": 0.5, "min_replicas": 2}, [(43, 4), (53, 2)]),
     ],
 )
 def test_an_idle_deployment_shrinks_and_then_asks_for_nothing(settings, changes):

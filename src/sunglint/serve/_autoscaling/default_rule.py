@@ -52,6 +52,8 @@ class DefaultRule:
         else:
             window_s = STEADY_S
             cause, need, reserve, note = self._measure(observation, now)
+        if (known_s := now - self._first_asked_at) < cause.window_s:
+            cause = cause._replace(window_s=max(0.1, round(known_s, 1)))
         reason = f"{cause.describe()}{note}, target {config.target_ongoing_requests:g}"
         if ongoing and not observation.ready and (wake := self._wake(observation, ongoing)) > need:
             need, reason = wake, f"{ongoing:g} waiting and no replica ready"

@@ -54,7 +54,7 @@ def demand(
     growth = waiting - (load.queued(window_s, "min") or 0.0)
     offered = plain.offered - queued + growth * service_s / window_s
     draining = waiting * service_s / max(observation.startup_s or 0.0, _SHORTEST_DRAIN_S)
-    if waiting:
+    if waiting and (load.ongoing(0, "mean") or 0.0) - waiting < observation.ready * slots:
         # A handler that blocks its event loop runs one request, however many slots it has.
         running = max(running, min(plain.ongoing, observation.ready * slots))
     # Clients that wait for their answers send no more than is served, so arrivals understate

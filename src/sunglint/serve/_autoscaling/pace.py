@@ -17,7 +17,7 @@ TOLERANCE = 0.1
 """A need within this share of the present size is no reason to change."""
 _SETTLE_S = 10.0
 _LAST_REPLICA_S = 30.0
-_RESERVE_S, _RESERVE_STARTUPS, _LONGEST_RESERVE_S = 40.0, 7, 600.0
+_RESERVE_S, _RESERVE_STARTUPS, _LONGEST_RESERVE_S = 35.0, 8, 600.0
 
 
 class _Highest:
