@@ -1,6 +1,8 @@
 """The whole path on each engine, across nodes."""
 
 import pytest
+from fastapi import APIRouter, FastAPI, Request, WebSocket
+from websockets.sync.client import connect
 
 import sunglint
 from sunglint import serve
@@ -64,3 +66,28 @@ def test_replicas_keep_apart_move_off_a_draining_node_and_outlive_the_controller
     assert list(serve.status().proxies.values()) == ["HEALTHY"]
     serve.shutdown()
     eventually(lambda: wards() == [])
+
+
+@pytest.mark.usefixtures("served")
+def test_a_fastapi_class_answers_http_and_websockets_on_another_node(cluster, client, port):
+    app, router = FastAPI(), APIRouter()
+
+    @serve.deployment(ray_actor_options={"label_selector": {"zone": "b"}})
+    @serve.ingress(app)
+    class Far:
+        @router.post("/size")
+        async def size(self, request: Request):
+            return len(await request.body())
+
+        @app.websocket("/echo")
+        async def echo(self, socket: WebSocket):
+            await socket.accept()
+            await socket.send_text(await socket.receive_text())
+
+        app.include_router(router)
+
+    serve.run(Far.bind())
+    assert client.post("/size", content=bytes(2**20)).json() == 2**20
+    with connect(f"ws://127.0.0.1:{port}/echo", proxy=None) as echo:
+        echo.send("hello")
+        assert echo.recv() == "hello"
