@@ -30,6 +30,8 @@ class Greeter:
         self.mark = config["mark"]
 
     async def __call__(self, request):
+        if name := request.query_params.get("need"):
+            return {}[name]
         if gate := request.query_params.get("gate"):
             open(gate + ".entered", "w").close()
             while not os.path.exists(gate):
@@ -102,13 +104,14 @@ def test_each_command_has_an_example_of_itself():
         assert f"sunglint serve {name}" in command.callback.__doc__.partition("Example")[2]
 
 
-def test_run_is_found_from_another_terminal_and_sigterm_lets_a_request_finish(
+def test_run_is_found_from_elsewhere_drains_at_sigterm_and_leaves_its_tracebacks(
     terminal, port, client, eventually
 ):
     server = terminal.launch(f"serve run main:build who=you --name hi --http-port {port}")
     read_until(server, f"Application 'hi' is running at http://127.0.0.1:{port}/")
     status = yaml.safe_load(terminal.run("serve status --name hi"))
     assert status["deployments"]["Greeter"]["replica_states"] == {"RUNNING": 1}
+    assert client.get("/?need=absent", headers={"x-request-id": "lost-1"}).status_code == 500
     gate = terminal.folder / "gate"
     with concurrent.futures.ThreadPoolExecutor() as threads:
         held = threads.submit(client.get, "/", params={"gate": str(gate)})
@@ -121,6 +124,7 @@ def test_run_is_found_from_another_terminal_and_sigterm_lets_a_request_finish(
             gate.touch()
         assert held.result().json()["text"] == "hello you."
     assert server.wait() == 0
+    assert "KeyError: 'absent'" in terminal.run("logs").partition("Request lost-1")[2]
 
 
 def _answers(client):
@@ -138,14 +142,16 @@ def test_reload_follows_an_imported_module_and_outlives_a_broken_edit(terminal, 
     assert client.get("/").json()["text"] == "hello world."
     terminal.write("words.py", "from ray import serve; serve.run(serve.deployment(dict).bind())")
     assert "calls serve.run() while it is being" in read_until(server, "goes on serving")
-    terminal.write("words.py", "HELLO = 'howdy'")
-    read_until(server, "is running")
+    terminal.write("words.py", "from ray import serve; serve.shutdown()")
+    assert "calls serve.shutdown() while it is being" in read_until(server, "goes on serving")
+    terminal.write("words.py", "import ray; ray.init(); HELLO = 'howdy'")
+    assert "main:app calls init(), which has no effect" in read_until(server, "is running")
     assert client.get("/").json()["text"] == "howdy world."
     assert terminal.run("serve shutdown --yes") == "Serve has stopped.\n"
     assert server.wait() == 0
 
 
-def test_a_redeployed_file_changes_only_what_it_must(terminal, port, client):
+def test_a_redeployed_file_changes_only_what_it_must(terminal, port, client, eventually):
     config = yaml.safe_load(terminal.run("serve build main:app main:app"))
     first, second = config["applications"]
     assert first["deployments"] == [
@@ -168,15 +174,39 @@ def test_a_redeployed_file_changes_only_what_it_must(terminal, port, client):
     assert client.get("/app1").json() == before
 
     config["applications"] = [first]
+    first["deployments"][0]["autoscaling_config"] = {"max_replicas": 2}
     terminal.write("s.yaml", config)
     terminal.run("serve deploy s.yaml")
     assert client.get("/app1").json() == before | {"text": "hello env!"}
     assert client.get("/-/routes").json() == {"/app1": "app1"}
     assert yaml.safe_load(terminal.run("serve config")) == first
 
+    first["deployments"][0] |= {"autoscaling_config": None, "num_replicas": 2}
+    terminal.write("s.yaml", config)
+    terminal.run("serve deploy s.yaml")
+    pids = set()
+    eventually(lambda: pids.add(client.get("/app1").json()["pid"]) or len(pids) == 2)
+    assert before["pid"] in pids
+
     terminal.write("words.py", "HELLO = 'good day'")
     terminal.run("serve deploy s.yaml")
     assert client.get("/app1").json()["text"] == "good day env!"
+
+
+def test_a_script_that_deploys_itself_when_imported_is_refused_in_its_replica(terminal):
+    terminal.write(
+        "script.py",
+        "from ray import serve\n"
+        "def helper(): ...\n"
+        "serve.run(serve.deployment(lambda: helper()).bind(), route_prefix=None)\n",
+    )
+    assert "calls serve.run() while it is being" in terminal.run("serve run script:app", status=1)
+
+
+def test_flags_that_a_modules_own_init_would_defeat_are_refused(terminal):
+    terminal.write("words.py", "import ray; ray.init()")
+    refusal = terminal.run("serve run main:app --metrics-export-port 0", status=1)
+    assert "main:app starts its own session" in refusal
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,11 @@ def serve(
         sys.path.insert(0, target.app_dir)
         [app] = config.applications
         application = load_application(app.import_path, app.args)
+    if session.is_initialized() and (address is not None or metrics_port is not None):
+        raise ValueError(
+            f"{target.path} starts its own session, so --address and --metrics-export-port would "
+            "have no effect. Pass them to its init(), or remove that call."
+        )
     context = session.init(address, metrics_export_port=metrics_port, ignore_reinit_error=True)
     if context.metrics_url:
         note(f"Metrics are at {context.metrics_url}")

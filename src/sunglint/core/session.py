@@ -31,6 +31,7 @@ _lock = threading.RLock()
 _in_worker = False
 _was_forked = False
 _shutdown_hooks: list[Callable[[], None]] = []
+_on_second_init: Callable[[], None] | None = None
 
 
 class RayContext:
@@ -113,9 +114,12 @@ def init(
             atexit.unregister(shutdown)
             atexit.register(shutdown)
         elif not ignore_reinit_error:
-            raise RuntimeError(
-                "init() was called twice. Call shutdown() first, or pass ignore_reinit_error=True."
-            )
+            if _on_second_init is None:
+                raise RuntimeError(
+                    "init() was called twice. Call shutdown() first, "
+                    "or pass ignore_reinit_error=True."
+                )
+            _on_second_init()
         return RayContext(current)
 
 
@@ -148,6 +152,12 @@ def engine() -> Engine:
 def before_shutdown(hook: Callable[[], None]) -> None:
     """Run `hook` once, while the engine still works, when this driver shuts down."""
     _shutdown_hooks.append(hook)
+
+
+def excuse_second_init(hook: Callable[[], None]) -> None:
+    """Make `init` call `hook` where it would raise, for a worker that imports a user's program."""
+    global _on_second_init
+    _on_second_init = hook
 
 
 def bind_worker(connected: Engine) -> None:

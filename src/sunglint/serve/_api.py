@@ -12,7 +12,7 @@ from sunglint.core import session
 from sunglint.core.objects import get
 from sunglint.core.specs import Environment
 from sunglint.core.spelling import suggestion
-from sunglint.serve import _deploying
+from sunglint.serve import _deploying, _hosting
 from sunglint.serve._control.ending import stop_serve
 from sunglint.serve._definition.build import Builder
 from sunglint.serve._definition.checks import (
@@ -107,6 +107,7 @@ def run_many(
     """
     valid = ("blocking", "wait_for_ingress_deployment_creation", "wait_for_applications_running")
     refuse_others(others, "serve.run_many()", valid, _UNSUPPORTED_IN_RUN)
+    _hosting.refuse_during_import("run")
     targets = list(targets)
     builders = [_builder(each) for each in targets]
     _check_distinct(targets)
@@ -129,6 +130,7 @@ def run_many(
 def delete(name: str, _blocking: bool = True) -> None:
     """Remove an application, if it exists. The requests that it has accepted finish first."""
     check_name(name, "name")
+    _hosting.refuse_during_import("delete")
     if client := _client.connect(start=False):
         ended = client.controller.delete.remote(name)
         if _blocking:
@@ -137,6 +139,7 @@ def delete(name: str, _blocking: bool = True) -> None:
 
 def shutdown() -> None:
     """Delete every application and close the HTTP port. Accepted requests finish first."""
+    _hosting.refuse_during_import("shutdown")
     if client := _client.connect(start=False):
         try:
             stop_serve(client.controller)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from sunglint.core import pickling, ray_alias
+from sunglint.serve import _hosting
 from sunglint.serve._autoscaling.config import AutoscalingConfig, AutoscalingPolicy
 from sunglint.serve._autoscaling.context import AutoscalingContext
 from sunglint.serve._autoscaling.series import StepSeries
@@ -53,6 +54,7 @@ class PolicyHost:
 
     async def prepare(self, import_paths: tuple[str, ...], alias_ray: bool) -> None:
         sys.path += [path for path in import_paths if path not in sys.path]
+        _hosting.begin()
         if alias_ray:
             ray_alias.activate()
 

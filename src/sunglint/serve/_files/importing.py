@@ -18,7 +18,7 @@ from sunglint.core import ray_alias, session
 from sunglint.core.environment import overlay
 from sunglint.core.specs import Environment
 from sunglint.core.spelling import suggestion
-from sunglint.serve import _deploying
+from sunglint.serve import _hosting
 from sunglint.serve._autoscaling.config import AutoscalingPolicy
 from sunglint.serve._definition.build import Builder, digest, is_users
 from sunglint.serve._definition.deployment import Application, Deployment
@@ -38,7 +38,9 @@ class ServeImporter:
     def build(self, app: AppConfig, app_dir: str, alias_ray: bool, salt: str) -> Built | str:
         """Return the application, or why there is none. A new `salt` makes its code new."""
         sys.path.insert(len(sys.path) if app.runtime_env.working_dir else 0, app_dir)
-        _deploying.only_importing = True
+        warnings: list[str] = []
+        ignored = f"{app.import_path} calls init(), which has no effect: its session has started."
+        _hosting.begin(on_init=lambda: warnings.append(ignored))
         if alias_ray:
             ray_alias.activate()
         inherited = Environment(env_vars=session.engine().identity().environment.env_vars)
@@ -64,7 +66,7 @@ class ServeImporter:
             _import_policies(spec)
         except (TypeError, ValueError) as error:
             return str(error)
-        return Built(spec, builder.warnings())
+        return Built(spec, warnings + builder.warnings())
 
 
 def _import_policies(spec: AppSpec) -> None:

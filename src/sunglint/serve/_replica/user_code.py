@@ -18,7 +18,7 @@ from sunglint.core.remote_errors import task_error
 from sunglint.core.spelling import suggestion
 from sunglint.exceptions import RayTaskError
 from sunglint.metrics.definition import Definition
-from sunglint.serve import context
+from sunglint.serve import _hosting, context
 from sunglint.serve._definition.specs import DeploymentSpec
 from sunglint.serve._ids import DeploymentID, ReplicaID, ReplicaRank
 from sunglint.serve._replica import scope
@@ -84,6 +84,7 @@ class UserCode:
     async def build(self) -> None:
         began, replica = time.perf_counter(), self._context.replica_id
         if self._owns_process:
+            _hosting.begin()
             context._current = self._context
             self.telemetry.configure(self._spec.logging_config)
         self._endings.callback(self.telemetry.flush)
