@@ -67,6 +67,7 @@ class Builder:
     deployments: dict[str, Deployment] = field(default_factory=dict, init=False)
     """What `build` found, by the names that it gave them, with the overrides applied."""
     _names: dict[Application, str] = field(default_factory=dict, init=False)
+    _begun: set[Application] = field(default_factory=set, init=False)
     _specs: dict[Application, DeploymentSpec] = field(default_factory=dict, init=False)
 
     def build(self, root: Application) -> AppSpec:
@@ -94,22 +95,16 @@ class Builder:
 
     def _add(self, application: Application) -> None:
         bound = application._bound_deployment
-        name = self._names[application] = _unused(bound.name, set(self._names.values()))
-        deployment = bound.options(**{**self.overrides.get(name, {}), "name": name})
-        if self.external_scaler_enabled and deployment.autoscaling_config is not None:
-            raise ValueError(
-                f"Deployment {name!r} autoscales, so its application cannot have "
-                "external_scaler_enabled. Choose one of the two."
-            )
+        self._begun.add(application)
         calls = set()
 
         def bind(child: Application) -> Destination:
-            if child not in self._names:
+            if child not in self._begun:
                 self._add(child)
             # One that is still being built is a global that a class mentions, not a dependency.
             if child in self._specs:
-                calls.add(self._names[child])
-            return Destination(self.name, self._names[child], self.code_version)
+                calls.add(self._name(child))
+            return Destination(self.name, self._name(child), self.code_version)
 
         def pickled(value: Any) -> bytes:
             file = io.BytesIO()
@@ -120,15 +115,29 @@ class Builder:
                 if error is pickler.error_of_child:
                     raise
                 raise TypeError(
-                    f"Deployment {name!r} or its arguments cannot be pickled: {error}\n"
+                    f"Deployment {bound.name!r} or its arguments cannot be pickled: {error}\n"
                     "Create such objects in the constructor."
                 ) from error
             return file.getvalue()
 
         code = pickled((bound.func_or_class, bound.init_args, bound.init_kwargs))
+        # After those that it calls, as in Ray: a config's overrides go by these names.
+        name = self._name(application)
+        deployment = bound.options(**{**self.overrides.get(name, {}), "name": name})
+        if self.external_scaler_enabled and deployment.autoscaling_config is not None:
+            raise ValueError(
+                f"Deployment {name!r} autoscales, so its application cannot have "
+                "external_scaler_enabled. Choose one of the two."
+            )
         user_config = None if deployment.user_config is None else pickled(deployment.user_config)
         self._specs[application] = self._spec(deployment, code, user_config, frozenset(calls))
         self.deployments[name] = deployment
+
+    def _name(self, application: Application) -> str:
+        if application not in self._names:
+            wanted = application._bound_deployment.name
+            self._names[application] = _unused(wanted, set(self._names.values()))
+        return self._names[application]
 
     def _spec(
         self, deployment: Deployment, code: bytes, user_config: bytes | None, calls: frozenset[str]
