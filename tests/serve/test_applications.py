@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from sunglint import serve
+from sunglint.serve import _deploying
+from sunglint.serve._definition.build import Builder
 from sunglint.serve._files.document import ConfigError
 from sunglint.serve._files.importing import load_application
 
@@ -66,6 +68,14 @@ def test_what_cannot_be_loaded_says_why(module, path, args, message):
         load_application(path, args)
 
 
+def test_a_deployment_is_named_after_those_that_it_calls_so_overrides_mean_what_they_do_in_ray():
+    step = serve.deployment(name="Step")(dict)
+    builder = Builder("app", None, overrides={"Step_1": {"num_replicas": 3}})
+    spec = builder.build(step.bind(inner=step.bind()))
+    found = [(each.name, each.calls, each.num_replicas) for each in spec.deployments]
+    assert found == [("Step", set(), 1), ("Step_1", {"Step"}, 3)]
+
+
 def target(name, num_cpus=0):
     options = {"name": name, "ray_actor_options": {"num_cpus": num_cpus}}
     return serve.RunTarget(serve.deployment(**options)(lambda: name).bind(), name, None)
@@ -80,3 +90,21 @@ def test_run_many_deploys_all_or_if_they_do_not_fit_together_none(no_serve_yet):
     assert [each.remote().result() for each in (*handles, early)] == ["a", "b", "a"]
     asyncio.run(serve.shutdown_async())
     assert serve.status().applications == {}
+
+
+def test_an_application_is_deleted_once_the_others_run_unless_it_is_in_their_way(no_serve_yet):
+    def spec(name, num_cpus, *args):
+        deployment = serve.deployment(ray_actor_options={"num_cpus": num_cpus})(dict)
+        return Builder(name, None).build(deployment.bind(*args))
+
+    def running():
+        applications = serve.status().applications
+        return {name for name in applications if applications[name].status == "RUNNING"}
+
+    _deploying.deploy([spec("old", 1)])
+    outcome = r"(?s)'bad' failed.*'good' is deployed.\nApplication 'old' is not deleted.$"
+    with pytest.raises(RuntimeError, match=outcome):
+        _deploying.deploy([spec("good", 0), spec("bad", 1, "no pairs")], ["old"])
+    assert running() == {"old", "good"}
+    _deploying.deploy([spec("big", 2)], ["old"])
+    assert running() == {"big", "good"}

@@ -6,7 +6,9 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from sunglint.core import session
 from sunglint.core.objects import get, wait
+from sunglint.serve._control.capacity import Room
 from sunglint.serve._control.ending import wait_until_stopped
 from sunglint.serve._definition.settings import HTTPOptions, LoggingConfig, ProxyLocation
 from sunglint.serve._definition.specs import AppSpec
@@ -15,9 +17,6 @@ from sunglint.serve._routing import client as _client
 logger = logging.getLogger("sunglint.serve")
 
 PROGRESS_S = 30.0
-
-only_importing = False
-"""Set in the process that imports an application for a config, where nothing may change yet."""
 
 
 class Settings(NamedTuple):
@@ -51,23 +50,48 @@ def deploy(
     *,
     until_running: bool = True,
 ) -> None:
-    """Raise RuntimeError if the applications do not fit together, or one of them fails."""
-    if only_importing:
-        raise RuntimeError(
-            "This module calls serve.run() while it is being imported to be deployed. "
-            'Put that call under `if __name__ == "__main__":`.'
-        )
+    """Raise RuntimeError if the applications do not fit together, or one of them fails.
+
+    Those in `deleting` stay until the others run, unless their route or their room is needed.
+    """
     client = _started()
     controller = client.controller
     if refusal := get(controller.refusal.remote(specs, deleting)):
         raise RuntimeError(_failure([spec.name for spec in specs], refusal))
     start(settings, needs_http=any(spec.route_prefix is not None for spec in specs))
-    ended = controller.deploy_all.remote(specs, deleting)
     if not until_running:
+        controller.deploy_all.remote(specs, deleting)
         client.apply(get(controller.table.remote()))
         return
+    first, last = ((), deleting) if deleting and _fit_beside_all(specs) else (deleting, ())
+    if errors := _carry_out(specs, first):
+        lines = [_failure([name], error) for name, error in errors.items()]
+        lines += [f"Application {s.name!r} is deployed." for s in specs if s.name not in errors]
+        lines += [f"Application {name!r} was deleted to make way." for name in first]
+        lines += [f"Application {name!r} is not deleted." for name in last]
+        raise RuntimeError("\n".join(lines))
+    if last:
+        _carry_out((), last)
+
+
+def _fit_beside_all(specs: Sequence[AppSpec]) -> bool:
+    if get(_started().controller.refusal.remote(specs)):
+        return False
+    engine = session.engine()
+    if not engine.capabilities.can_grow:
+        return True
+    # Nothing is refused for lack of room here, but the nodes that it would wait for may never come.
+    room = Room(engine.nodes(), free_now=True)
+    wanted = [(s.name, each) for s in specs for each in s.deployments]
+    return all(room.take(app, each) for app, each in wanted for _ in range(each.num_replicas))
+
+
+def _carry_out(specs: Sequence[AppSpec], deleting: Sequence[str]) -> dict[str, str]:
+    """Return the error of each application that failed."""
+    client = _started()
+    ended = client.controller.deploy_all.remote(specs, deleting)
     while not wait([ended], timeout=PROGRESS_S)[0]:
-        overviews = get(controller.status.remote()).applications
+        overviews = get(client.controller.status.remote()).applications
         for name in (*(spec.name for spec in specs), *deleting):
             if name in overviews and (state := overviews[name].status) != "RUNNING":
                 logger.warning(
@@ -75,9 +99,7 @@ def deploy(
                 )
     errors, table = get(ended)
     client.apply(table)
-    failures = [_failure([s.name], error) for s, error in zip(specs, errors, strict=True) if error]
-    if failures:
-        raise RuntimeError("\n".join(failures))
+    return {spec.name: error for spec, error in zip(specs, errors, strict=True) if error}
 
 
 def block() -> bool:
