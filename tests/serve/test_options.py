@@ -92,7 +92,7 @@ from ray.serve.deployment import Application, Deployment
 from ray.serve.exceptions import BackPressureError
 from ray.serve.handle import DeploymentHandle, DeploymentResponse, DeploymentResponseGenerator
 from ray.serve.metrics import Counter, Gauge, Histogram
-from ray.serve.schema import LoggingConfig, ServeStatus
+from ray.serve.schema import LoggingConfig, ReplicaRank, ServeStatus
 assert (run, batch, Application) == (serve.run, serve.batch, serve.Application)
 assert isinstance(serve.deployment(dict), Deployment)
 """

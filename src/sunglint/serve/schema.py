@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from sunglint.serve._definition.settings import EncodingType, LoggingConfig
+from sunglint.serve._ids import ReplicaRank
 
 __all__ = [
     "ApplicationStatus",
@@ -16,6 +17,7 @@ __all__ = [
     "EncodingType",
     "LoggingConfig",
     "ProxyStatus",
+    "ReplicaRank",
     "ReplicaState",
     "ServeStatus",
 ]
