@@ -3,10 +3,12 @@
 import json
 import logging
 import os
+import time
 
 import pytest
 
-from sunglint.serve._telemetry import log_file
+from sunglint.serve._definition.settings import LoggingConfig
+from sunglint.serve._telemetry import log_file, logs
 from sunglint.serve._telemetry.log_lines import JsonLines, TextLines
 
 SOURCE = {"component_name": "app_D", "component_id": "1"}
@@ -52,3 +54,20 @@ def test_a_file_that_was_moved_away_is_made_again(tmp_path):
     file.write("100% there")
     file.close()
     assert path.read_text() == "100% there\n"
+
+
+def test_stderr_gets_ten_access_lines_a_second_and_every_error(
+    tmp_path, monkeypatch, capsys, caplog
+):
+    caplog.set_level(logging.INFO, "ray.serve")
+    log = logs.Log(LoggingConfig(logs_dir=tmp_path), "replica", "1")
+    for second, count in ((1, 8), (1, 8), (1, 8), (2, 30)):
+        monkeypatch.setattr(time, "monotonic", lambda second=second: second)
+        log.write_accesses([(0.0, 0.0, "id", "/", "GET", "/", 200)] * count)
+    for _ in range(30):
+        log.handle(logging.makeLogRecord({"msg": "failed", "levelname": "ERROR"}))
+    log.close()
+    [file] = tmp_path.iterdir()
+    shown = capsys.readouterr().err
+    assert [shown.count(text) for text in ("GET", f"All are in {file}", "failed")] == [20, 1, 30]
+    assert file.read_text().count("GET") == 54
