@@ -21,9 +21,12 @@ one_engine = pytest.mark.parametrize("engine", ["embedded"], indirect=True)
 
 
 @pytest.fixture(scope="module")
-def _exporting(engine):
+def _exporting(engine, request):
     sunglint.shutdown()
-    sunglint.init(engine=engine, num_cpus=2, metrics_export_port=0)
+    if engine == "ray":
+        sunglint.init(request.getfixturevalue("ray_address"), metrics_export_port=0)
+    else:
+        sunglint.init(num_cpus=2, metrics_export_port=0)
     yield
     sunglint.shutdown()
 
