@@ -105,6 +105,8 @@ assert isinstance(serve.deployment(dict), Deployment)
     ("options", "error", "message"),
     [
         ({"num_replica": 2}, TypeError, "Did you mean 'num_replicas'"),
+        ({"max_concurrent_queries": 2}, TypeError, "It is now max_ongoing_requests"),
+        ({"autoscaling_config": {"target_num_ongoing_requests_per_replica": 2}}, TypeError, "now"),
         ({"num_replicas": 0}, ValueError, "num_replicas must be at least 1"),
         ({"num_replicas": "2"}, TypeError, "num_replicas must be an int"),
         ({"num_replicas": "Auto"}, TypeError, 'an int or "auto"'),
@@ -144,6 +146,7 @@ def test_a_bad_deployment_option_is_refused_by_name(options, error, message):
         (lambda d: serve.start(http_options={"port": 70000}), ValueError, "1 to 65535"),
         (lambda d: serve.start(http_options={"ssl_keyfile": "k"}), ValueError, "needs both"),
         (lambda d: serve.start(http_options={"host": None}), ValueError, '"Disabled"'),
+        (lambda d: serve.HTTPOptions(location="HeadOnly"), ValueError, "now proxy_location"),
         (lambda d: serve.start(grpc_options={}), ValueError, "'grpc_options'"),
         (lambda d: serve.start("Headonly"), ValueError, "Did you mean 'HeadOnly'"),
         (lambda d: serve.TracingConfig, AttributeError, "does not provide serve.TracingConfig"),

@@ -10,17 +10,26 @@ from sunglint.core.options import Check
 from sunglint.core.resources import check_amount
 from sunglint.core.spelling import suggestion
 
+_RENAMED = {
+    "location": "proxy_location, beside http_options",
+    "max_concurrent_queries": "max_ongoing_requests",
+    "target_num_ongoing_requests_per_replica": "target_ongoing_requests",
+}
+"""Names from earlier releases of Ray, too unlike today's for `suggestion`."""
+
 
 def refuse_others(
     given: Mapping[str, Any], owner: str, valid: Collection[str], unsupported: Mapping[str, Any]
 ) -> None:
     """Raise for any name outside `valid`, unless it is one of Ray's that asks for nothing."""
     for name, value in given.items():
+        today = f"It is now {_RENAMED[name]}." if name in _RENAMED else ""
         if name in unsupported:
             if value is not None and value != unsupported[name]:
-                raise ValueError(f"Sunglint does not support {name!r} in {owner}.")
+                raise ValueError(f"Sunglint does not support {name!r} in {owner}. {today}".strip())
         elif name not in valid:
-            raise TypeError(f"{name!r} is not an option of {owner}. {suggestion(str(name), valid)}")
+            hint = today or suggestion(str(name), valid)
+            raise TypeError(f"{name!r} is not an option of {owner}. {hint}")
 
 
 def check_text(value: Any, name: str) -> str:
