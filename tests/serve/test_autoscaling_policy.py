@@ -277,3 +277,19 @@ def test_a_custom_policys_answers_get_factors_delays_and_bounds():
     assert changes(0, 5, downscale_delay_s=2) == [(2, 1)]
     assert changes(None, 5) == []
     assert changes(None, 0, min_replicas=0) == changes(0, 0, min_replicas=0)[:1] == [(0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("proposed", "settings", "changes"),
+    [
+        (19, {}, [(11, 19)]),
+        (0, {}, [(11, 1), (51, 0)]),
+        (0, {"downscale_delay_s": 0}, [(0, 1), (0.5, 0)]),
+    ],
+)
+def test_a_custom_policy_gets_the_very_size_that_it_keeps_asking_for(proposed, settings, changes):
+    proposals = Proposals(AutoscalingConfig(min_replicas=0, max_replicas=20, **settings))
+    seen = follow(
+        lambda size, now: proposals.decide(seeing(Constant(0), size), now, proposed), 20, 999
+    )
+    assert seen == (changes, True)

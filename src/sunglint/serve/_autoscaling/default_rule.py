@@ -7,11 +7,13 @@ import math
 from sunglint.serve._autoscaling.config import AutoscalingConfig
 from sunglint.serve._autoscaling.decision import Decision, Observation
 from sunglint.serve._autoscaling.demand import Demand, aggregated_demand, demand, service_time
-from sunglint.serve._autoscaling.pace import TOLERANCE, Pace
+from sunglint.serve._autoscaling.pace import Pace
 from sunglint.serve._autoscaling.ray_rule import LOOK_AGAIN_S, without_data
 
 STEADY_S = 15.0
 _RECENT_S = 2.0
+_TOLERANCE = 0.1
+"""A need within this share of the present size is no reason to change."""
 _BURST_DEVIATIONS = 4
 _FULLEST = 0.8
 """The share of its slots that the recent load may fill, since moments go above their mean."""
@@ -22,11 +24,12 @@ _ROUNDING = 1e-6
 class DefaultRule:
     def __init__(self, config: AutoscalingConfig) -> None:
         self._config = config
-        self._pace = Pace(config)
+        self._pace = Pace(config, _TOLERANCE)
         self._user_measures = bool(
             config.model_fields_set & {"look_back_period_s", "aggregation_function"}
         )
         self._first_asked_at = math.inf
+        self._is_new = True
         self._burst_at = -math.inf
         self._service_s: float | None = None
 
@@ -57,6 +60,9 @@ class DefaultRule:
         reason = f"{cause.describe()}{note}, target {config.target_ongoing_requests:g}"
         if ongoing and not observation.ready and (wake := self._wake(observation, ongoing)) > need:
             need, reason = wake, f"{ongoing:g} waiting and no replica ready"
+        if self._is_new:
+            # The present size may be kept for a burst that came before this object's time.
+            self._is_new, reserve = False, max(reserve, observation.target)
         size = self._pace.size(observation, now, _tidied(need), _tidied(reserve))
         again_at = self._pace.due_at
         if ongoing or load.ongoing(window_s, "mean") or load.rejected(window_s):
@@ -81,7 +87,7 @@ class DefaultRule:
             recent.replicas, recent.offered / (_FULLEST * observation.max_ongoing_requests)
         )
         cause, need, note = steady, steady.replicas, ""
-        if need < size * (1 + TOLERANCE):
+        if need < size * (1 + _TOLERANCE):
             need = min(need, size)
         if self._is_burst(steady, recent, now - self._first_asked_at):
             self._burst_at = now

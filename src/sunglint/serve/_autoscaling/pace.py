@@ -13,8 +13,6 @@ from sunglint.serve._autoscaling.config import AutoscalingConfig, bounded
 from sunglint.serve._autoscaling.decision import Observation
 from sunglint.serve._autoscaling.ray_rule import LOOK_AGAIN_S, Delay, damped
 
-TOLERANCE = 0.1
-"""A need within this share of the present size is no reason to change."""
 _SETTLE_S = 10.0
 _LAST_REPLICA_S = 30.0
 _RESERVE_S, _RESERVE_STARTUPS, _LONGEST_RESERVE_S = 35.0, 8, 600.0
@@ -39,9 +37,10 @@ class _Highest:
 
 
 class Pace:
-    def __init__(self, config: AutoscalingConfig) -> None:
+    def __init__(self, config: AutoscalingConfig, tolerance: float = 0.0) -> None:
+        """It does not shrink for a need within the share `tolerance` of the size."""
         given = config.model_fields_set
-        self._config = config
+        self._config, self._tolerance = config, tolerance
         self._holds = "downscale_delay_s" not in given
         self._holds_last = self._holds and "downscale_to_zero_delay_s" not in given
         self._delay = Delay(
@@ -84,7 +83,7 @@ class Pace:
         startup_s = observation.startup_s or 0.0
         if self._settled_at is None:
             # Whatever called for the present size was before this object's time.
-            self._settled_at, reserve = now, max(reserve, observation.target)
+            self._settled_at, need = now, max(need, observation.target)
         self._needs.add(need, now + _SETTLE_S + startup_s)
         reserve_s = min(_RESERVE_S + _RESERVE_STARTUPS * startup_s, _LONGEST_RESERVE_S)
         self._reserves.add(reserve, now + reserve_s)
@@ -98,6 +97,6 @@ class Pace:
             self.due_at = self._settled_at
             return observation.target
         self.due_at = until if highest > need else None
-        if math.ceil(highest) >= observation.target * (1 - TOLERANCE):
+        if math.ceil(highest) >= observation.target * (1 - self._tolerance):
             return observation.target
         return damped(highest, max(observation.ready, math.ceil(highest)), self._config)
