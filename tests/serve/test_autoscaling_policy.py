@@ -20,9 +20,10 @@ RAYS = {"policy_function": "ray.serve.autoscaling_policy:default_autoscaling_pol
 
 
 class Constant:
-    """A load that has been the same for ever."""
+    """A load that has been the same for as long as is known."""
 
-    def __init__(self, ongoing, queued=0, finished_per_s=0, rejected_per_s=0):
+    def __init__(self, ongoing, queued=0, finished_per_s=0, rejected_per_s=0, known_s=9999):
+        self.known_s = lambda: known_s
         self.ongoing = lambda window_s, function: ongoing
         self.queued = lambda window_s, function: queued
         self.finished = lambda window_s: finished_per_s * window_s
@@ -150,15 +151,22 @@ def test_a_burst_is_met_however_soon_after_the_deploy_it_comes(start, service_s)
 
 
 def test_a_decision_gives_its_reason_and_its_inputs():
-    policy = rule()
-    assert policy.decide(seeing(Constant(0), 2), -1).reason.startswith(
-        "0.0 ongoing over the last 0.1"
-    )
-    decision = policy.decide(seeing(Constant(11.4), 2), 1)
+    decision = rule().decide(seeing(Constant(11.4, known_s=2), 2), 1)
     assert decision[:2] == (6, "11.4 ongoing over the last 2 s, target 2")
     assert (decision.inputs["ongoing"], decision.inputs["need"]) == (11.4, 5.7)
     capped = rule(max_replicas=4).decide(seeing(Constant(11.4), 2), 0)
-    assert capped[:2] == (4, "11.4 ongoing over the last 0.1 s, target 2; max_replicas is 4")
+    assert capped[:2] == (4, "11.4 ongoing over the last 15 s, target 2; max_replicas is 4")
+
+
+@pytest.mark.parametrize("settings", [{}, {"look_back_period_s": 9}, {"policy": RAYS}])
+def test_a_reason_claims_no_more_seconds_than_are_known(settings):
+    decision = rule(**settings).decide(seeing(Constant(9, known_s=0.73), 2), 0)
+    assert ("over the last 0.7 s" in decision.reason, decision.inputs["window_s"]) == (True, 0.7)
+
+
+def test_a_redeployed_rule_takes_the_service_time_from_all_that_is_known():
+    decision = rule().decide(seeing(Constant(4, finished_per_s=8), 2), 0)
+    assert decision.inputs["service_s"] == 0.5
 
 
 @pytest.mark.parametrize(
@@ -173,18 +181,14 @@ def test_a_wake_up_is_sized_from_the_backlog(settings, woken):
 
 def test_a_backlog_that_will_be_gone_before_a_replica_starts_asks_for_fewer():
     def size(startup_s):
-        policy = rule()
         observation = seeing(Constant(1005, 1000, finished_per_s=10), 1, startup_s=startup_s)
-        policy.decide(observation._replace(load=Constant(0)), -60)
-        return policy.decide(observation, 0).replicas
+        return rule().decide(observation, 0).replicas
 
     assert [size(2), size(20), size(200)] == [51, 6, 5]
 
 
 def test_a_handler_that_blocks_its_loop_still_grows():
-    policy, observation = rule(), seeing(Constant(10, 9, finished_per_s=30), 1)
-    policy.decide(observation._replace(load=Constant(0)), -60)
-    assert policy.decide(observation, 0).replicas == 5
+    assert rule().decide(seeing(Constant(10, 9, finished_per_s=30), 1), 0).replicas == 5
 
 
 def test_rejected_requests_count_as_demand():

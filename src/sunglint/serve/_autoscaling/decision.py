@@ -13,6 +13,9 @@ class Load(Protocol):
     that is longer than what is known covers what is known. None means that nobody has reported.
     """
 
+    def known_s(self) -> float:
+        """How far back anything is known."""
+
     def ongoing(self, window_s: float, function: str) -> float | None:
         """Requests that are running or queued."""
 
@@ -24,6 +27,11 @@ class Load(Protocol):
 
     def rejected(self, window_s: float) -> float:
         """How many requests were turned away because a queue was full."""
+
+
+def covered_s(load: Load, window_s: float) -> float:
+    """How much of a window is known, rounded for a reason."""
+    return min(window_s, max(0.1, round(load.known_s(), 1)))
 
 
 class Observation(NamedTuple):

@@ -28,7 +28,6 @@ class DefaultRule:
         self._user_measures = bool(
             config.model_fields_set & {"look_back_period_s", "aggregation_function"}
         )
-        self._first_asked_at = math.inf
         self._is_new = True
         self._burst_at = -math.inf
         self._service_s: float | None = None
@@ -38,25 +37,17 @@ class DefaultRule:
         ongoing = load.ongoing(0, "mean")
         if ongoing is None:
             return without_data(observation, config)
-        self._first_asked_at = min(self._first_asked_at, now)
-        self._service_s = (
-            service_time(load, STEADY_S, now - self._first_asked_at) or self._service_s
-        )
+        self._service_s = service_time(load, STEADY_S) or self._service_s
         if self._user_measures:
             window_s, function = config.look_back_period_s, config.aggregation_function.value
             cause = aggregated_demand(
                 load, window_s, function, config.target_ongoing_requests, self._service_s
             )
-            need, reserve, note = (
-                cause.replicas,
-                0.0,
-                "" if function == "mean" else f" ({function})",
-            )
+            need, reserve = cause.replicas, 0.0
+            note = "" if function == "mean" else f" ({function})"
         else:
             window_s = STEADY_S
             cause, need, reserve, note = self._measure(observation, now)
-        if (known_s := now - self._first_asked_at) < cause.window_s:
-            cause = cause._replace(window_s=max(0.1, round(known_s, 1)))
         reason = f"{cause.describe()}{note}, target {config.target_ongoing_requests:g}"
         if ongoing and not observation.ready and (wake := self._wake(observation, ongoing)) > need:
             need, reason = wake, f"{ongoing:g} waiting and no replica ready"
@@ -89,7 +80,7 @@ class DefaultRule:
         cause, need, note = steady, steady.replicas, ""
         if need < size * (1 + _TOLERANCE):
             need = min(need, size)
-        if self._is_burst(steady, recent, now - self._first_asked_at):
+        if self._is_burst(steady, recent, observation.load.known_s()):
             self._burst_at = now
             cause, need = recent, recent.replicas
         elif now < self._burst_at + STEADY_S and min(size, recent.replicas) > need:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from sunglint.serve._autoscaling.decision import Load, Observation
+from sunglint.serve._autoscaling.decision import Load, Observation, covered_s
 
 _SHORTEST_DRAIN_S = 2.0
 
@@ -22,11 +22,11 @@ class Demand(NamedTuple):
         return f"{self.ongoing:.1f} ongoing{rejected} over the last {self.window_s:g} s"
 
 
-def service_time(load: Load, window_s: float, known_s: float) -> float | None:
-    """The mean time that a request runs for, by Little's law. The load covers `known_s`."""
+def service_time(load: Load, window_s: float) -> float | None:
+    """The mean time that a request runs for, by Little's law."""
     running = (load.ongoing(window_s, "mean") or 0) - (load.queued(window_s, "mean") or 0)
     finished = load.finished(window_s)
-    busy_s = running * min(window_s, known_s)
+    busy_s = running * min(window_s, load.known_s())
     return busy_s / finished if finished and busy_s > 0 else None
 
 
@@ -38,7 +38,7 @@ def aggregated_demand(
     rejected = load.rejected(window_s)
     # Until a request has ended, nothing says that the rejected ones would have.
     offered = ongoing + rejected * (service_s or window_s) / window_s
-    return Demand(window_s, ongoing, rejected, offered, offered / target)
+    return Demand(covered_s(load, window_s), ongoing, rejected, offered, offered / target)
 
 
 def demand(

@@ -104,6 +104,9 @@ class DeploymentLoad:
             self._end(name, now)
         return bool(names)
 
+    def known_s(self) -> float:
+        return self.now - self.store.total(ONGOING, self.now).times[0]
+
     def ongoing(self, window_s: float, function: str) -> float | None:
         return self._aggregate(ONGOING, window_s, function)
 

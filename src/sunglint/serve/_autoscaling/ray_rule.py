@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from sunglint.serve._autoscaling.config import AutoscalingConfig, bounded
-from sunglint.serve._autoscaling.decision import Decision, Observation
+from sunglint.serve._autoscaling.decision import Decision, Observation, covered_s
 
 # How often a rule looks at a window that old load is still sliding out of.
 LOOK_AGAIN_S = 0.5
@@ -87,6 +87,7 @@ class RayRule:
             again_at = min(now + LOOK_AGAIN_S, self._delay.due_at or math.inf) if ready else None
         else:
             again_at = self._delay.due_at if target > config.min_replicas else None
+        window_s = covered_s(load, window_s)
         reason = (
             f"{ongoing:.1f} ongoing ({function}) over the last {window_s:g} s, "
             f"target {config.target_ongoing_requests:g}, by Ray's rule"

@@ -85,6 +85,9 @@ class _ExactLoad:
         self.finished_at: list[float] = []
         self.rejected_at: list[float] = []
 
+    def known_s(self) -> float:
+        return self.now
+
     def ongoing(self, window_s: float, function: str) -> float:
         return self.ongoing_count.over(window_s, function, self.now)
 
