@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -170,6 +171,48 @@ def test_a_borrower_gets_every_kind_of_answer(borrower):
 def test_a_call_that_its_borrower_never_waits_for_ends_all_the_same(borrower, eventually):
     response = borrower(lambda handle: handle.remote(1))
     eventually(lambda: response._call.endings)
+
+
+@pytest.mark.parametrize("step", ["send", "_read"])
+def test_a_signal_handler_can_wait_for_a_call_wherever_it_suspends_a_borrower(borrower, step):
+    answers = []
+
+    def interrupt(frame, event, argument):
+        in_step = frame.f_code is getattr(_loan.Loan, step).__code__
+        if in_step and event == "c_return" and argument.__name__ in ("send", "recv"):
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGUSR1)
+
+    def call(handle):
+        def handler(*_):
+            answers.append(handle.remote("inner").result(timeout_s=20))
+
+        before = signal.signal(signal.SIGUSR1, handler)
+        sys.setprofile(interrupt)
+        try:
+            return handle.remote("outer").result(timeout_s=20)
+        finally:
+            sys.setprofile(None)
+            signal.signal(signal.SIGUSR1, before)
+
+    while not answers:
+        assert borrower(call) == "outer"
+    assert set(answers) == {"inner"}
+    stopping = threading.Thread(target=serve.shutdown, daemon=True)
+    stopping.start()
+    stopping.join(15)  # The link that was set aside has closed.
+    assert not stopping.is_alive()
+
+
+def test_a_call_that_waited_for_an_argument_is_not_left_unread_on_a_loan(borrower):
+    def call(handle):
+        loan, first = _client.current().loan(handle._destination), handle.remote(1)
+        first.result()
+        before = len(loan.routes) if loan else 0
+        assert handle.remote(first).result() == 1
+        return loan and loan.routes[before:]
+
+    assert borrower(call) == []
 
 
 def test_a_borrower_whose_loop_stalls_holds_up_neither_its_call_nor_a_shutdown(borrower):

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import os
 import socket
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from msgspec import msgpack
 
@@ -28,14 +28,17 @@ class Call:
 
     __slots__ = ("cancelled", "link", "request", "size", "started")
 
-    has_one_reply: ClassVar[bool] = False
-
     def __init__(self, request: wire.Request, size: int) -> None:
         self.request = request
         self.size = size
         self.link: Link | None = None
         self.started = False
         self.cancelled = False
+
+    @property
+    def suits_loan(self) -> bool:
+        """Whether it has one reply, and is sent by the thread that is likely to wait for that."""
+        return False
 
     def on_reply(self, reply: Any) -> None:
         raise NotImplementedError

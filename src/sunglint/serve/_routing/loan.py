@@ -8,6 +8,9 @@ its loop or never waits delays its call by no more than that.
 
 Ctrl-C can interrupt a borrower anywhere. So it notes a call after sending it, and takes a reply
 out of the socket after using it: the worst outcome is a reply that the link does not know.
+
+A signal handler or a finaliser can also suspend a borrower in mid-step, and itself wait for a call.
+So nobody waits long for the lock: that call goes through the router, which connects anew.
 """
 
 from __future__ import annotations
@@ -26,6 +29,8 @@ from sunglint.serve._routing.link import Call, Link
 QUICK_S = 0.002
 """The longest round trip for which a loan is worth while."""
 TERM_S = 0.02
+SUSPENDED_S = 0.1
+"""How long the router waits for a borrower that is in mid-step."""
 
 _STREAK = 4
 _LARGEST_CALL = 2**12
@@ -43,18 +48,19 @@ class Loan:
         """Those of all the calls that it has carried."""
         self._channel = channel
         self._recall = recall
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         self._is_open = True
         self._last_call_at = monotonic() + TERM_S
         self._watcher: asyncio.AbstractEventLoop | None = None
 
     def send(self, call: Call) -> bool:
         """Send the call now, or return False if it must go through the router."""
-        if not _fits(call):
+        if self._lock.locked() or not _fits(call):
             return False
         frame = wire.frame(call.request)
         with self._lock:
             if self.calls or not self._is_open or monotonic() > self._last_call_at:
+                self._is_open = False  # The router will take the replies, so nobody should poll.
                 return False
             try:
                 if len(frame) > _LARGEST_CALL or not self._channel.send(frame):
@@ -71,28 +77,32 @@ class Loan:
         poll.register(self._channel, select.POLLIN)
         patience_ms = 1000 * (QUICK_S if timeout_s is None else max(0, min(timeout_s, QUICK_S)))
         while call_id in self.calls:
-            if not (poll.poll(patience_ms) and self._read()):
+            if not (self._is_open and poll.poll(patience_ms) and self._read()):
                 return self._hand_back()
         return None
 
     def watch(self, loop: asyncio.AbstractEventLoop) -> None:
         """Have the running loop read the replies."""
-        if self._watcher is not loop:
+        if self._watcher is loop:
+            return
+        if not self._lock.locked():
             with self._lock:
                 if self._watcher is None and self._is_open:
                     self._watcher = loop
                     loop.add_reader(self._channel.fileno(), self._on_readable)
-                else:
-                    self._hand_back()
+                    return
+        self._hand_back()
 
-    def end(self) -> list[Call]:
-        """Return the calls that have had no reply."""
-        with self._lock:
-            self._is_open = False
-            if self._watcher is not None:
-                with contextlib.suppress(RuntimeError):  # It has closed.
-                    self._watcher.call_soon_threadsafe(self._unwatch)
-            return list(self.calls.values())
+    def end(self, patience_s: float) -> list[Call] | None:
+        """Return the calls that have had no reply, or None if a borrower is still in mid-step."""
+        self._is_open = False
+        if not self._lock.acquire(timeout=patience_s):
+            return None
+        self._lock.release()
+        if self._watcher is not None:
+            with contextlib.suppress(RuntimeError):  # It has closed.
+                self._watcher.call_soon_threadsafe(self._unwatch)
+        return list(self.calls.values())
 
     def _hand_back(self) -> None:
         self._is_open = False
@@ -109,6 +119,8 @@ class Loan:
 
     def _read(self) -> bool:
         """Take what has arrived, or return False if that is for the router."""
+        if self._lock.locked():
+            return False
         with self._lock:
             if not self._is_open:
                 return False
@@ -163,7 +175,7 @@ class Rhythm:
 
 def _fits(call: Call) -> bool:
     has_preference = call.request.model_id or call.request.session_id
-    return call.has_one_reply and call.size <= _LARGEST_CALL and not has_preference
+    return call.suits_loan and call.size <= _LARGEST_CALL and not has_preference
 
 
 def _is_busy(link: Link | None) -> bool:

@@ -155,7 +155,10 @@ class PendingCall(Call):
 
 class PendingResult(PendingCall):
     __slots__ = ()
-    has_one_reply = True
+
+    @property
+    def suits_loan(self) -> bool:
+        return not self.request.filled
 
 
 class PendingStream(PendingCall):

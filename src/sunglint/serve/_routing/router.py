@@ -63,7 +63,7 @@ class Router:
         self._recall(self.loan)
         choice, former = choose(table, self.destination), self._choice
         self._choice, self._secret = choice, table.secret
-        self.available = choice.exists and choice.error is None
+        self.available = choice.worth_waiting and not choice.closed
         self._failed_connects = {
             key: count for key, count in self._failed_connects.items() if key in choice.alive
         }
@@ -123,7 +123,7 @@ class Router:
             if self._unforeseen and (excess := min(self._unforeseen, self._excess())) > 0:
                 for call in backlog.remove_newest(excess):
                     call.on_error(self._rejection())
-            if not self._links and not self.available:
+            if not self._links and not self._choice.worth_waiting:
                 self._fail_waiting(self._unavailable())
         elif self._rhythm and not self.loan and self._rhythm.deserves_loan(monotonic()):
             self._lend()
@@ -172,10 +172,11 @@ class Router:
 
     def on_link_down(self, link: Link) -> None:
         replica_id = link.route.replica_id
-        if self._links.get(replica_id) is not link:
-            return
         self._recall(self.loan)
-        del self._links[replica_id]
+        if self._links.get(replica_id) is link:
+            del self._links[replica_id]
+        elif link not in self._leaving:
+            return
         self._connecting.pop(link, None)
         self._pool.discard(link)
         self._leaving = [each for each in self._leaving if each is not link]
@@ -211,7 +212,7 @@ class Router:
                 if replica_id not in self._failed_connects:
                     self._connecting[link] = monotonic() + _PATIENCE_S
                 spawn(link.connect())
-        self._leaving = []
+        self._leaving = [each for each in self._leaving if each not in self._links.values()]
         for replica_id, link in self._links.items():
             link.wanted = replica_id in wanted
             link.route = wanted.get(replica_id, link.route)
@@ -310,15 +311,35 @@ class Router:
     def _recall(self, loan: _loan.Loan | None) -> None:
         if loan is None or loan is not self.loan or self._rhythm is None:
             return
-        for call in loan.end():
-            self._adopt(loan.link, call)
-        self.loan = None
         self._term.cancel()
-        loan.link.take_back()
+        if not self._reclaim(loan, _loan.SUSPENDED_S):
+            link = loan.link
+            link.wanted = False
+            self._pool.discard(link)
+            self._links.pop(link.route.replica_id, None)
+            link.loop.call_soon(self._connect)
+            self._retire(loan)
+        self.loan = None
         self._rhythm.note_loan(loan, monotonic())
+
+    def _reclaim(self, loan: _loan.Loan, patience_s: float) -> bool:
+        if (calls := loan.end(patience_s)) is None:
+            return False
+        for call in calls:
+            self._adopt(loan.link, call)
+        loan.link.take_back()
         if self._telemetry:
             for route in loan.routes:
                 self._telemetry.requested(route)
+        return True
+
+    def _retire(self, loan: _loan.Loan) -> None:
+        """Close a suspended borrower's link, once it has resumed and its call has ended."""
+        if self._reclaim(loan, 0):
+            self._leaving.append(loan.link)
+            loan.link.loop.call_soon(self.advance)
+        else:
+            loan.link.loop.call_later(_loan.SUSPENDED_S, self._retire, loan)
 
     def _excess(self) -> int:
         """How far the queue is over its limit. A call that waits for a connection is not queued."""
