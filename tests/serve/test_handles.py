@@ -60,6 +60,17 @@ def test_a_response_can_be_waited_for_awaited_and_passed_on(adder):
         handle.remote([first])
 
 
+def test_a_name_that_is_not_valid_unicode_is_refused_at_the_call(adder):
+    handle, name = run(adder.bind()), "\ud800"
+    for call in (
+        lambda: handle.options(method_name=name),
+        lambda: getattr(handle, name),
+        lambda: handle.remote(**{name: sunglint.put(1)}),
+    ):
+        with pytest.raises(ValueError, match="must be valid Unicode"):
+            call()
+
+
 def test_an_error_keeps_its_type_and_reaches_the_calls_that_waited_for_it(adder):
     handle = run(adder.bind())
     failed = handle.fail.remote(KeyError("gone"))

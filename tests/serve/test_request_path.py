@@ -8,6 +8,7 @@ import struct
 import tempfile
 
 import cloudpickle
+import numpy as np
 import pytest
 import uvloop
 
@@ -198,6 +199,36 @@ def test_a_call_to_a_replica_that_vanished_in_silence_fails_when_the_table_says_
         caller.apply(table())
         with pytest.raises(ActorDiedError):
             await call.outcome
+
+    run(scenario)
+
+
+def test_a_call_that_a_stalled_replica_reads_after_it_was_given_up_runs_only_elsewhere(run):
+    async def scenario(replica):
+        a, b = await replica("a", 1), await replica("b", 1)
+        caller = router(a)
+        await until(lambda: caller._pool.open)
+        stalled = a.callers[0]
+        stalled._transport.pause_reading()
+        call = Pending(caller, "once")
+        call.link.flush()
+        caller.apply(table(b.route()))
+        await until(lambda: b.running)
+        stalled._transport.resume_reading()
+        await a.server.deserted()
+        b.finish("once")
+        assert (await call.outcome, a.seen) == ("b", [])
+
+    run(scenario)
+
+
+def test_a_strange_model_id_does_not_keep_callers_from_a_replica(run):
+    async def scenario(replica):
+        a = await replica("a", 1)
+        a.server.announce_models(["\ud800", np.str_("numpy")])
+        caller = router(a)
+        await until(lambda: caller._pool.open)
+        assert [link.models for link in caller._pool.open] == [{"?", "numpy"}]
 
     run(scenario)
 

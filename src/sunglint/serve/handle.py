@@ -188,7 +188,7 @@ class DeploymentHandle(Generic[_T]):
         """A handle like this one, but for the options given."""
         refuse_others(others, "handle.options()", _Options._fields, _UNSUPPORTED)
         given = (method_name, multiplexed_model_id, session_id, stream)
-        checks = (check_name, _check_id, _check_id, check_flag)
+        checks = (_check_method, _check_id, _check_id, check_flag)
         options = [
             old if new is None else check(new, name)
             for name, check, old, new in zip(
@@ -237,6 +237,8 @@ class DeploymentHandle(Generic[_T]):
         # Libraries probe for special names, and must not be told that they exist.
         if name.startswith(("__", "_repr_", "_ipython_")) or "_destination" not in vars(self):
             raise AttributeError(name)
+        if not name.isascii():
+            _check_id(name, "A method's name")
         return DeploymentHandle(self._destination, (name, *self._options[1:]))
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -251,7 +253,12 @@ class DeploymentHandle(Generic[_T]):
         return f"DeploymentHandle(deployment={self.deployment_name!r}, app={self.app_name!r})"
 
 
+def _check_method(value: Any, name: str) -> str:
+    return check_name(_check_id(value, name), name)
+
+
 def _check_id(value: Any, name: str) -> str:
+    """Text that cannot be encoded would take with it the other calls in its frame."""
     try:
         check_text(value, name).encode()
     except UnicodeEncodeError:
@@ -269,6 +276,8 @@ def _pack_arguments(
     places: list[tuple[Any, Any]] = [(positional, key) for key in range(len(args))]
     for place, key in places + [(kwargs, key) for key in kwargs]:
         if isinstance(value := place[key], DeploymentResponse | ObjectRef):
+            if place is kwargs:
+                _check_id(key, "A keyword")
             awaited[key] = value if isinstance(value, ObjectRef) else value._call
             place[key] = None
     return *payloads.pack((positional, kwargs)), awaited

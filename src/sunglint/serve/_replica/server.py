@@ -55,7 +55,8 @@ class ReplicaServer:
 
     def announce_models(self, model_ids: Iterable[str]) -> None:
         """Tell every caller which multiplexed models this replica holds or is loading."""
-        self._models = frozenset(model_ids)
+        # No caller can name an id that is not valid Unicode, and no frame can hold one.
+        self._models = frozenset(each.encode(errors="replace").decode() for each in model_ids)
         for caller in self._callers:
             caller.send_now(wire.Models(self._models))  # The loader may block the loop.
 
@@ -114,6 +115,10 @@ class Caller(wire.Connection):
             self._server.count(len(started))
             self.send_now(wire.Started(started))
             self._flush_by = monotonic() + _HOLD_S
+            if self._transport is None or self._transport.is_closing():
+                # The caller has hung up without hearing of the start, and sends these elsewhere.
+                for call_id in started:
+                    self._cancel(call_id)
 
     def on_closed(self) -> None:
         self._timer.cancel()

@@ -128,7 +128,13 @@ class Dropped(Message, tag=12):
 ToReplica = HandleCall | Cancel | Taken | WantSlot | DeclineSlot
 ToCaller = Started | Refused | SlotOffered | Result | Models | Dropped
 
-_encode = msgpack.Encoder().encode
+
+def _plain(value: Any) -> str | bytes:
+    """msgspec refuses subclasses, such as NumPy's, and other calls share the frame."""
+    return str.__str__(value) if isinstance(value, str) else memoryview(value).tobytes()
+
+
+_encode = msgpack.Encoder(enc_hook=_plain).encode
 
 
 def check_size(size: int, what: str) -> None:
