@@ -7,9 +7,11 @@ import http.client
 import select
 import socket
 import ssl
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import httpx
+import numpy as np
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -40,6 +42,8 @@ class Probe:
                 await self.held.note.remote("saw it go")
             case "/ids":
                 return [serve.get_multiplexed_model_id(), request.headers.getlist("x-request-id")]
+            case "/numpy":
+                return np.bytes_(b"bytes")
             case "/items":
                 return ({"n": n} for n in range(1000))
             case "/endless":
@@ -60,9 +64,9 @@ class Probe:
 def start(no_serve_yet, port, gate):
     """`start(**http_options)` serves a `Probe` with one slot, and returns its gate."""
 
-    def start(deployment=Probe, **options):
+    def start(deployment=Probe, logging_config=None, **options):
         held = gate()
-        serve.start(http_options={"port": port, **options})
+        serve.start(http_options={"port": port, **options}, logging_config=logging_config)
         serve.run(deployment.bind(held))
         return held
 
@@ -155,6 +159,53 @@ def test_a_hundred_clients_that_hang_up_in_mid_body_hold_no_slot(start, dial, cl
     with dial(head("GET /hold") * 3):  # Nor does one that has pipelined more.
         sunglint.get(held.until.remote(1))
     assert client.get("/").text == "http / 0"
+
+
+def test_a_client_that_hangs_up_after_a_large_body_frees_its_slot_and_is_logged_as_499(
+    start, dial, client, tmp_path, eventually
+):
+    held = start(logging_config={"logs_dir": str(tmp_path), "encoding": "JSON"})
+    for count in range(1, 9):  # What matters is the size of the last piece that the ingress reads.
+        body = bytes(count * 300_000)
+        with dial(head("POST /hold", f"Content-Length: {len(body)}") + body):
+            sunglint.get(held.until.remote(count), timeout=20)
+    assert client.get("/", timeout=20).text == "http / 0"
+
+    def statuses():
+        lines = [line for log in tmp_path.rglob("proxy*") for line in log.read_text().splitlines()]
+        return [line for line in lines if "POST /hold 499" in line]
+
+    eventually(lambda: len(statuses()) == 8)
+
+
+def test_a_subclass_of_bytes_is_sent_as_bytes(start, client):
+    start()
+    assert client.get("/numpy", timeout=20).text == "bytes"
+
+
+def test_a_body_that_trickles_is_a_408_and_sooner_if_it_holds_others_up(start, dial):
+    start(max_request_body_bytes=MIB, request_body_timeout_s=0.5)
+    answered = threading.Event()
+
+    def trickle(connection, piece):
+        while not select.select([connection], [], [], 0.02)[0]:
+            if answered.is_set():
+                return None, ""
+            connection.sendall(piece)
+        return reply(connection)
+
+    status, text = trickle(dial(head("POST /", "Content-Length: 1000")), b"x")
+    assert (status, "min_request_body_bytes_per_s" in text) == (408, True)
+
+    # Each is ten times as fast as it must be alone, but together they are over the budget.
+    def upload():
+        connection = dial(head("POST /", f"Content-Length: {MIB}") + bytes(MIB - 200_000))
+        return trickle(connection, bytes(200))[0]
+
+    with ThreadPoolExecutor(4) as threads:
+        first = next(as_completed([threads.submit(upload) for _ in range(4)])).result()
+        answered.set()
+    assert first == 408
 
 
 def test_a_request_times_out_in_a_replica_or_in_the_queue(start, dial):

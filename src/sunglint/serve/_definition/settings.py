@@ -125,6 +125,8 @@ class HTTPOptions(Settings):
     """How long a client may take over a request's line and headers."""
     request_body_timeout_s: float = _setting(check_period, 60.0)
     """How long a client may pause within a request's body."""
+    min_request_body_bytes_per_s: int = _setting(int_between(1, 2**30), 2**10)
+    """A body may fall behind this rate by `request_body_timeout_s`."""
     response_write_timeout_s: float = _setting(check_period, 300.0)
     """How long a client may leave a reply unread."""
 

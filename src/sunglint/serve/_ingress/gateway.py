@@ -194,7 +194,10 @@ class Gateway:
             return body
         if refusal := self._routers[route.destination].refusal():
             raise refusal
-        return await http_relay.read_body(exchange, receive, route.uploads, self._options)
+        body = await http_relay.read_body(exchange, receive, route.uploads, self._options)
+        # uvicorn pauses after a large piece, and only a socket that is read tells of a hang-up.
+        connection.flow.resume_reading()
+        return body
 
     async def _relay_socket(self, socket: SocketExchange, receive: Receive, send: Send) -> None:
         self._sockets.add(socket)

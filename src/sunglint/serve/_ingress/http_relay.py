@@ -15,6 +15,9 @@ from sunglint.serve._routing import wire
 from sunglint.serve._routing.http_errors import Answer, answer
 from sunglint.serve._routing.http_messages import HttpPart
 
+_HASTE = 100
+"""How many times the least rate an upload must keep while others wait for it."""
+
 
 class Refusal(Exception):
     """Ends a request with an answer of the ingress's own."""
@@ -41,11 +44,12 @@ async def read_body(
 ) -> bytes:
     """A request goes to a replica only when it is whole, so that a slow client holds no slot."""
     loop, timeout_s = asyncio.get_running_loop(), options.request_body_timeout_s
-    chunks, size, more = [], 0, True
-    exchange.uploads = uploads
+    chunks, size, more, left_s = [], 0, True, timeout_s
+    exchange.uploads, text = uploads, _too_slow(options)
     while more:
         await uploads.room(exchange)
-        timer = loop.call_later(timeout_s, exchange.interrupt, 408, _paused(timeout_s))
+        deadline = loop.time() + left_s
+        timer = loop.call_later(left_s, exchange.interrupt, 408, text)
         try:
             message = await receive()
         finally:
@@ -56,13 +60,16 @@ async def read_body(
         size, more = size + len(chunks[-1]), message["more_body"]
         check_length(size, options)
         uploads.hold(exchange, size)
+        haste = _HASTE if uploads.holds_others_up(exchange) else 1
+        earned_s = len(chunks[-1]) / (haste * options.min_request_body_bytes_per_s)
+        left_s = min(timeout_s, deadline + earned_s - loop.time())
     return b"".join(chunks)
 
 
-def _paused(timeout_s: float) -> str:
+def _too_slow(options: HTTPOptions) -> str:
     return (
-        f"The request's body paused for over {timeout_s:g} s, "
-        "which is set by request_body_timeout_s in http_options."
+        f"The request's body paused, or fell behind, by over {options.request_body_timeout_s:g} s. "
+        "That is set by request_body_timeout_s and min_request_body_bytes_per_s in http_options."
     )
 
 

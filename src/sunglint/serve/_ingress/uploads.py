@@ -18,6 +18,7 @@ class Uploads:
         self._free = budget
         self._held: dict[Hashable, int] = {}
         self._overdrawing: Hashable | None = None
+        self._waiting = 0
         self._released = asyncio.Event()
 
     async def room(self, upload: Hashable) -> None:
@@ -27,7 +28,14 @@ class Uploads:
                 self._overdrawing = upload
                 return
             self._released.clear()
-            await self._released.wait()
+            self._waiting += 1
+            try:
+                await self._released.wait()
+            finally:
+                self._waiting -= 1
+
+    def holds_others_up(self, upload: Hashable) -> bool:
+        return self._overdrawing is upload and self._waiting > 0
 
     def hold(self, upload: Hashable, size: int) -> None:
         """Count `size` bytes in all for `upload`."""
