@@ -1,7 +1,9 @@
 """WebSockets, from a real client to a FastAPI route and back."""
 
 import asyncio
+import contextlib
 import os
+import select
 import socket
 
 import pytest
@@ -57,6 +59,10 @@ def chat(no_serve_yet, port, gate):
                     self.sent += 1
             except WebSocketDisconnect:
                 await log.note.remote("flood")
+
+        @app.websocket("/hesitant")
+        async def hesitant(self, client: WebSocket):
+            await log.enter.remote("hesitant")
 
         @app.websocket("/deaf")
         async def deaf(self, client: WebSocket):
@@ -121,13 +127,33 @@ def test_a_message_over_the_limit_closes_with_1009_and_a_drain_with_1012(chat):
     assert sunglint.get(chat.log.until.remote(2)) == [1009, 1012]
 
 
+def dial(port, path):
+    raw = socket.create_connection(("127.0.0.1", port))
+    raw.sendall(
+        b"GET %s HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
+        b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: %s==\r\n\r\n" % (path, b"A" * 22)
+    )
+    return raw
+
+
+def test_clients_that_hang_up_at_any_point_of_the_handshake_leave_every_slot_free(chat, port):
+    slots = 5
+    waiting = [dial(port, b"/hesitant") for _ in range(2 * slots)]
+    sunglint.get(chat.log.until.remote(slots))
+    for raw in waiting:
+        raw.close()
+    for step in range(200):
+        with dial(port, b"/echo") as raw:
+            select.select([raw], [], [], step * 1e-5)
+    with contextlib.ExitStack() as stack:
+        for echo in [stack.enter_context(chat("/echo")) for _ in range(slots)]:
+            echo.send("here")
+            assert echo.recv() == "here"
+
+
 def test_each_side_is_held_back_while_the_other_does_not_read(chat, port, eventually):
     def opened(path):
-        raw = socket.create_connection(("127.0.0.1", port))
-        raw.sendall(
-            b"GET %s HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
-            b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: %s==\r\n\r\n" % (path, b"A" * 22)
-        )
+        raw = dial(port, path)
         assert raw.recv(12) == b"HTTP/1.1 101"
         return raw
 
