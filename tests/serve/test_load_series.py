@@ -239,6 +239,15 @@ def test_a_request_that_moves_from_a_queue_to_a_replica_counts_once():
     )
 
 
+def test_a_moving_request_counts_once_while_only_its_replica_has_reported():
+    feed = Feed()
+    feed.tell("handle", 1, (1, 5))
+    feed.tell("r", 4.1, (4, 5))
+    assert (feed.load.ongoing(2, "max"), feed.load.ongoing(2, "mean")) == (5, 5)
+    feed.tell("handle", 4.1, (4, 0))
+    assert (feed.load.ongoing(2, "max"), feed.load.ongoing(2, "mean")) == (5, 5)
+
+
 def test_a_repeated_report_does_not_count_its_rejections_again():
     feed = Feed()
     for _ in range(2):

@@ -7,9 +7,13 @@ import pytest
 
 import sunglint
 from sunglint.serve._autoscaling import meters
+from sunglint.serve._autoscaling.default_rule import DefaultRule
+from sunglint.serve._autoscaling.load import DeploymentLoad
 from sunglint.serve._autoscaling.reports import QUEUED, RUNNING, UNREAD
 from sunglint.serve._autoscaling.series import StepSeries
 from sunglint.serve._autoscaling.stats import MOST_METRICS, usable_stats
+from sunglint.serve._replay.simulation import Request, Setting, simulate
+from sunglint.serve.config import AutoscalingConfig
 
 
 class Clock:
@@ -65,6 +69,47 @@ def test_a_sent_call_counts_only_while_it_is_sure_to_be_unread(clock):
     meter.read(2)
     meter.sent()
     assert counts_at(11)[UNREAD] == ([9.98], [0])
+
+
+class ThroughMeters:
+    """Shows a rule the load of a replay as meters report it and the controller stores it."""
+
+    def __init__(self, rule, clock):
+        self._rule, self._clock = rule, clock
+        self._load = DeploymentLoad(keep_s=30, now=0)
+        self._meters = meters.QueueMeter("app", "d"), meters.RunningMeter("app", "d", "r")
+        self._number = self._finished = 0
+
+    def decide(self, observation, now):
+        replayed, load = observation.load, self._load
+        counts = replayed.ongoing_count, replayed.queued_count
+        for time in sorted({at for each in counts for at in each.times if at >= load.now}):
+            ongoing, queued = (each.over(0, "mean", time) for each in counts)
+            self._clock.now = time
+            self._meters[0].set(queued)
+            self._meters[1].set(ongoing - queued)
+        self._clock.now = load.now = now
+        self._number += 1
+        reports = [meter.take() for meter in self._meters]
+        # The replay fills a slot in the very instant that it is freed, which no meter would see.
+        reports[1].finished = len(replayed.finished_at) - self._finished
+        self._finished += reports[1].finished
+        load.set_replicas(frozenset("r"), observation.ready > 0, now)
+        for report in reports:
+            load.take(report, "process", self._number, 0, now)
+        return self._rule.decide(observation._replace(load=load), now)
+
+
+def test_a_replay_decides_as_it_would_through_the_meters_and_the_store(clock):
+    rng, config = random.Random(0), AutoscalingConfig(min_replicas=0, max_replicas=64)
+    arrivals = [start + 15 * rng.random() for start in (5, 90, 250) for _ in range(start + 50)]
+    requests = [Request(at, rng.expovariate(1)) for at in sorted(arrivals)]
+    replayed, metered = (
+        simulate(requests, rule, 1, Setting(startup_s=3))
+        for rule in (DefaultRule(config), ThroughMeters(DefaultRule(config), clock))
+    )
+    assert len(replayed.sizes) > 10
+    assert replayed.sizes == metered.sizes
 
 
 @pytest.mark.parametrize("bad", ["7", None, math.nan, math.inf, 10**400, [1]])

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections import deque
 
-from sunglint.serve._autoscaling.reports import QUEUED, RUNNING, UNREAD, Load
+from sunglint.serve._autoscaling.reports import ALL_HEARD_S, QUEUED, RUNNING, UNREAD, Load
 from sunglint.serve._autoscaling.series import StepSeries
 from sunglint.serve._autoscaling.store import Store, Summary
 
@@ -137,7 +137,12 @@ class DeploymentLoad:
     def _aggregate(self, name: str, window_s: float, function: str) -> float | None:
         if self._any_ready and not self._sources:
             return None
-        return self.store.total(name, self.now).aggregate(function, self.now - window_s, self.now)
+        total, end = self.store.total(name, self.now), self.now
+        if window_s and self._any_ready and self.store.total(QUEUED, end).at(end):
+            # A replica may have told of starting a call that its router has yet to take off its
+            # queue. So the window ends where both have been heard.
+            end = max(total.times[0], end - ALL_HEARD_S)
+        return total.aggregate(function, end - window_s, end)
 
     def _end(self, name: str, now: float) -> None:
         self.stats_problems.pop(name, None)

@@ -8,6 +8,8 @@ from sunglint.core.refs import ObjectRef
 
 REPORT_EVERY_S = 0.1
 """While a count keeps changing. The first change after a quiet spell is sent at once."""
+ALL_HEARD_S = 1.5 * REPORT_EVERY_S
+"""How long after a moment every source's report of it has arrived."""
 
 QUEUED = "queued"
 """Calls that wait in a router."""
