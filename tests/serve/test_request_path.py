@@ -19,7 +19,8 @@ from sunglint.serve._replica.server import ReplicaServer
 from sunglint.serve._replica.user_code import UserCode
 from sunglint.serve._routing import router as _router
 from sunglint.serve._routing import wire as _wire
-from sunglint.serve._routing.router import Call, Router, next_call_id
+from sunglint.serve._routing.link import Call, next_call_id
+from sunglint.serve._routing.router import Router
 from sunglint.serve._routing.slots import Slots
 from sunglint.serve._routing.table import (
     Address,

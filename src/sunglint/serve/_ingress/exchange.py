@@ -17,8 +17,8 @@ from sunglint.serve._ingress.uploads import Uploads
 from sunglint.serve._routing import wire
 from sunglint.serve._routing.http_errors import CLIENT_LEFT, Answer, answer
 from sunglint.serve._routing.http_messages import WEBSOCKET, ClientLeft, Headers, HttpCall
+from sunglint.serve._routing.link import Call, next_call_id
 from sunglint.serve._routing.request_context import new_request_id
-from sunglint.serve._routing.router import Call, next_call_id
 
 _REQUEST_ID = b"x-request-id"
 _OWN_HEADERS = (_REQUEST_ID, b"date")

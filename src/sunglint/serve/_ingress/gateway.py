@@ -23,7 +23,7 @@ from sunglint.serve._ingress.http_relay import BrokenOff, Refusal
 from sunglint.serve._ingress.uploads import Uploads
 from sunglint.serve._ingress.websocket_relay import SocketExchange
 from sunglint.serve._routing.http_errors import CLIENT_LEFT, Answer, answer, answer_for
-from sunglint.serve._routing.router import Routers
+from sunglint.serve._routing.routers import Routers
 from sunglint.serve._routing.table import Destination, Table
 from sunglint.serve._telemetry.ingress import IngressTelemetry
 

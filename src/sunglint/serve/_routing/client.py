@@ -14,9 +14,10 @@ from sunglint.core.actor_handle import ActorHandle
 from sunglint.core.engine import Engine
 from sunglint.serve._control.ending import stop_serve_before_session
 from sunglint.serve._control.launch import find_controller, start_controller
+from sunglint.serve._routing.link import Call
 from sunglint.serve._routing.loop_thread import LoopThread, spawn
 from sunglint.serve._routing.payloads import Locker
-from sunglint.serve._routing.router import Call, Routers
+from sunglint.serve._routing.routers import Routers
 from sunglint.serve._routing.table import LAST_TABLE, Destination, Table
 
 own_application: str | None = None

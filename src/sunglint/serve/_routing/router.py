@@ -16,14 +16,12 @@ from sunglint.serve._ids import DeploymentID
 from sunglint.serve._routing import loan as _loan
 from sunglint.serve._routing import wire
 from sunglint.serve._routing.backlog import Backlog, Line
-from sunglint.serve._routing.link import Call, Link, next_call_id
+from sunglint.serve._routing.link import Call, Link
 from sunglint.serve._routing.loop_thread import spawn
 from sunglint.serve._routing.pool import Pool
 from sunglint.serve._routing.table import Choice, Destination, Table, choose
 from sunglint.serve._telemetry.router import RouterTelemetry, router_telemetry
 from sunglint.serve.exceptions import BackPressureError, DeploymentUnavailableError
-
-__all__ = ["Call", "Router", "Routers", "next_call_id"]
 
 _RECONNECT_S = 0.5
 _CONNECT_ATTEMPTS = 5
@@ -372,35 +370,3 @@ class Router:
 
     def _counts(self) -> tuple[int, int]:
         return self._backlog.size, sum(len(link.calls) for link in self._links.values())
-
-
-class Routers:
-    """This process's routers, kept up to date with the newest table that it has seen."""
-
-    def __init__(self, node_id: str, lends: bool = False) -> None:
-        self.table = Table()
-        self._node_id = node_id
-        self._lends = lends
-        self._routers: dict[Destination, Router] = {}
-
-    def apply(self, table: Table) -> bool:
-        if table.revision <= self.table.revision:
-            return False
-        self.table = table
-        for destination, router in list(self._routers.items()):
-            router.apply(table)
-            if router.idle and not router.available and not router.meter:
-                del self._routers[destination]
-        return True
-
-    def loan(self, destination: Destination) -> _loan.Loan | None:
-        """For any thread."""
-        router = self._routers.get(destination)
-        return None if router is None else router.loan
-
-    def __getitem__(self, destination: Destination) -> Router:
-        router = self._routers.get(destination)
-        if router is None:
-            router = self._routers[destination] = Router(destination, self._node_id, self._lends)
-            router.apply(self.table)
-        return router
