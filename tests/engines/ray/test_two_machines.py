@@ -9,6 +9,7 @@ import json
 import os
 import secrets
 import shutil
+import signal
 import site
 import subprocess
 import sys
@@ -206,6 +207,67 @@ def test_the_libraries_work_across_machines_and_refuse_a_folder_that_is_not_shar
     assert ["on this machine but not on" in line for line in refusals] == [True, True], output
     assert f"trained: [4950, ['{HEAD_IP}', '{NODE_IP}']]" in output
     assert f"served: {HEAD_IP}" in output
+
+
+def test_serve_answers_on_each_machine_and_outlives_the_program_that_started_it(node):
+    deploying = """
+        import signal
+        import sunglint as ray
+        from sunglint import serve
+
+        @serve.deployment(ray_actor_options={"label_selector": {"role": "node"}})
+        def back():
+            return ray.util.get_node_ip_address()
+
+        @serve.deployment(ray_actor_options={"label_selector": {"role": "head"}})
+        class Front:
+            def __init__(self, back):
+                self.back = back
+
+            async def __call__(self, request):
+                size = len(await request.body())
+                return f"{size} {ray.util.get_node_ip_address()} {await self.back.remote()}"
+
+        serve.start(http_options={"host": "0.0.0.0"})
+        serve.run(Front.bind(back.bind()))
+        signal.raise_signal(signal.SIGTERM)
+    """
+    calling = """
+        import os, sys, time, urllib.request
+        import sunglint as ray
+        from sunglint import serve
+        from sunglint.serve._control.launch import CONTROLLER_NAME, NAMESPACE
+
+        def ask_each_ingress():
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            for ip in sys.argv[1:]:
+                print("served:", opener.open(f"http://{ip}:8000/", bytes(2**20)).read().decode())
+
+        ask_each_ingress()
+        controller = ray.get_actor(CONTROLLER_NAME, NAMESPACE)
+        print("controller:", ray.get(controller.__ray_call__.remote(
+            lambda _: ray.util.get_node_ip_address()
+        )))
+        ray.kill(controller, no_restart=False)
+        ask_each_ingress()
+        replicas = ray.get(controller.table.remote()).apps["default"].replicas
+        [back] = [each for each in replicas if each.deployment == "back"]
+        named = ray.util.list_named_actors(all_namespaces=True)
+        [name] = [each["name"] for each in named if each["name"].endswith(back.replica_id)]
+        folder = os.path.dirname(back.address.path)
+        assert os.path.exists(folder)
+        ray.kill(ray.get_actor(name, NAMESPACE))
+        while os.path.exists(folder):
+            time.sleep(0.05)
+        ask_each_ingress()
+        print("ingresses:", [status.value for status in serve.status().proxies.values()])
+        serve.shutdown()
+    """
+    node.drive(deploying, status=signal.SIGTERM)  # Ray's handler exits with the signal's number.
+    output = node.drive(calling, HEAD_IP, NODE_IP)
+    assert output.count(f"served: {2**20} {HEAD_IP} {NODE_IP}") == 6, output
+    assert f"controller: {HEAD_IP}" in output
+    assert "ingresses: ['HEALTHY', 'HEALTHY']" in output
 
 
 @pytest.mark.parametrize(

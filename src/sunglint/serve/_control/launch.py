@@ -11,6 +11,7 @@ from sunglint.serve._control.wards import NAMESPACE, actor_class
 
 CONTROLLER_NAME = "SERVE_CONTROLLER"
 _MAX_PENDING_CALLS = 100_000
+_HEAD = "node:__internal_head__"
 
 
 def find_controller(engine: Engine) -> ActorHandle[Any] | None:
@@ -22,8 +23,9 @@ def start_controller(engine: Engine) -> ActorHandle[Any]:
     """A call on it waits through a restart, and fails only once it has gone for good."""
     from sunglint.serve._control.controller import ServeController
 
-    # Here, so that the first ingress's loopback address is this program's.
-    here = NodeAffinitySchedulingStrategy(engine.identity().node_id, soft=False)
+    # Its state is on its node's disk, and the head is the one node that lasts as long as a cluster.
+    heads = (node.node_id for node in engine.nodes() if node.alive and node.total.get(_HEAD))
+    home = NodeAffinitySchedulingStrategy(next(heads, engine.identity().node_id), soft=False)
     controller = actor_class(ServeController).options(
         name=CONTROLLER_NAME,
         namespace=NAMESPACE,
@@ -32,6 +34,6 @@ def start_controller(engine: Engine) -> ActorHandle[Any]:
         max_restarts=-1,
         max_task_retries=-1,
         max_concurrency=_MAX_PENDING_CALLS,
-        scheduling_strategy=here,
+        scheduling_strategy=home,
     )
     return controller.remote()
