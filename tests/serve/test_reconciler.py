@@ -111,6 +111,9 @@ class World:
             - sum(cpus_of(self.alive[r]) for r, at in self.where.items() if at == each.node_id)
             for each in self.nodes
             if each.drain_deadline is None and each.node_id not in start.avoid
+            if any(
+                selector.matches(each.labels) for selector in start.deployment.placement.selectors
+            )
         }
         self.where[replica_id] = at = max(free, key=free.get)
         assert free[at] >= cpus_of(start)
@@ -238,6 +241,68 @@ def test_a_version_that_fails_in_place_of_the_old_one_brings_it_back():
     assert (world.choice().exists, world.choice().error) == (True, None)
     world.settle()
     assert world.serving() == ["v1"]
+
+
+@pytest.mark.parametrize(
+    ("error", "serving"), [("boom", [["v1"], []]), (None, [["v2"], ["x"]])], ids=["fails", "works"]
+)
+def test_the_old_versions_room_is_kept_from_others_until_the_deploy_ends(error, serving):
+    world = World(cpus=2)
+    world.deploy(app("v1", deployment(cpus=2)))
+    world.tell(deploying(app("v2")), deploying(app("x", name="other")))
+    world.finish_stop()
+    assert world.starting == ["Model#2"]
+    world.finish_start(error=error)
+    world.settle()
+    assert [world.serving(), world.serving(app="other")] == serving
+    assert error is None or "other work leaves 0 CPUs" in world.ended["x"]
+
+
+@pytest.mark.parametrize("neighbour", ["app", "other"])
+def test_a_scale_up_does_not_take_the_room_of_a_replica_that_is_being_replaced(neighbour):
+    world, greedy, top = World(cpus=2), deployment(**SCALING), deployment("Top")
+    if neighbour == "app":
+        world.deploy(app("v1", greedy, top))
+    else:
+        world.deploy(app("v1", greedy))
+        world.deploy(app("x", top, name="other"))
+    world.scale(2)
+    world.tell(m.Failed("Top#2", "killed"))
+    world.settle()
+    assert sorted(world.alive) == ["Model#1", "Top#3"]
+
+
+def test_two_deploys_that_each_need_the_others_room_both_end():
+    def on(zone, name):
+        return app(name + zone, deployment(labels={"zone": zone}), name=name)
+
+    world = World(nodes=[node(1, zone, {"zone": zone}) for zone in "ab"])
+    world.tell(deploying(on("a", "x"), on("b", "y")))
+    world.settle()
+    world.tell(deploying(on("b", "x"), on("a", "y")))
+    world.settle()
+    assert sorted(world.ended) == ["xa", "xb", "ya", "yb"]
+    assert [len(world.serving(app=name)) for name in "xy"] == [1, 1]
+
+
+def test_a_delete_waits_for_a_first_replica_but_no_longer_than_the_graceful_timeout():
+    world = World()
+    world.deploy(app("v1", deployment(replicas=0, graceful_shutdown_timeout_s=7, **SCALING)))
+    world.tell(m.Delete("app"))
+    world.scale(1)
+    assert (world.choice().closed, world.choice().worth_waiting) == (True, True)
+    assert (world.status()[0], world.starting) == ("DELETING", ["Model#1"])
+    world.wake()
+    assert (world.now, world.stopping, world.choice().worth_waiting) == (7, ["Model#1"], False)
+
+
+def test_a_deleted_application_keeps_nothing_from_the_next_deploy():
+    world = World(cpus=1)
+    world.deploy(app("v1", deployment(replicas=0, **SCALING), prefix="/"))
+    world.scale(1)
+    world.tell(m.Delete("app"), deploying(app("x", name="other", prefix="/")))
+    world.settle()
+    assert (list(world.reconciler.apps), world.ended["x"]) == (["other"], None)
 
 
 def test_a_caller_keeps_its_own_version_of_a_callee_which_outlives_it():
@@ -616,11 +681,6 @@ def test_any_history_stays_within_its_limits_ends_every_deploy_and_reaches_the_t
     serving = set()
     for name, each in world.reconciler.apps.items():
         assert (each.deleting, each.deploying) == (False, False)
-        if each.failure and any(r.release is not each.target for r in each.replicas.values()):
-            # The failed version goes on serving only if the old one has lost its room meanwhile.
-            assert any(" needs " in shown.message for shown in overview(each).deployments.values())
-            serving.update(each.replicas)
-            continue
         for view in views(each):
             shown = overview(each).deployments[view.spec.name]
             assert len(view.ready) == view.target or " needs " in shown.message

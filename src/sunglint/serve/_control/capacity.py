@@ -26,6 +26,8 @@ class Room:
         self._left: dict[str, dict[str, int]] = {}
         self._matching: dict[Placement, list[str]] = {}
         self._held: Counter[tuple[str, str, str]] = Counter()
+        self._used: Counter[tuple[str, str, str]] = Counter()
+        """What each application's replicas hold, by node, application and resource."""
         for node in nodes:
             if node.alive and node.drain_deadline is None:
                 amounts = node.available if free_now else node.total
@@ -50,6 +52,25 @@ class Room:
             self._held[node_id, app, deployment.name] += replicas
             for name, amount in deployment.placement.resources:
                 left[name] = left.get(name, 0) - replicas * round(amount * UNITS)
+                self._used[node_id, app, name] += replicas * round(amount * UNITS)
+
+    def reserve(self, needs: Iterable[Need]) -> None:
+        """Set aside what these would need, beyond what their application's replicas would free."""
+        freed = self._used.copy()
+        for app, deployment, replicas in _hardest_first(needs):
+            units = {name: round(amount * UNITS) for name, amount in deployment.placement.resources}
+            for _ in range(replicas if units else 0):
+                choices = []
+                for node_id in self.matching(deployment.placement):
+                    lack = {k: max(v - freed[node_id, app, k], 0) for k, v in units.items()}
+                    if all(self._left[node_id].get(k, 0) >= v for k, v in lack.items()):
+                        choices.append((sum(lack.values()), node_id, lack))
+                if not choices:
+                    break
+                _, node_id, lack = min(choices)
+                for name, amount in lack.items():
+                    self._left[node_id][name] -= amount
+                    freed[node_id, app, name] -= units[name] - amount
 
     def matching(self, placement: Placement) -> list[str]:
         if placement not in self._matching:

@@ -93,7 +93,7 @@ class ServeController:
     async def scale(self, name: str, deployment: str, count: int) -> str | None:
         """Set a deployment's size for an external scaler, or say why not."""
         apps = self._supervisor.reconciler.apps
-        if name not in apps or (target := apps[name].target) is None:
+        if name not in apps or apps[name].deleting or (target := apps[name].target) is None:
             return f"No application named {name!r} is running."
         if deployment not in target.goals:
             hint = suggestion(deployment, target.goals)

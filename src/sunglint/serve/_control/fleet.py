@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 from msgspec import Struct, structs
 
 from sunglint.core.engine import NodeInfo
-from sunglint.serve._control.capacity import Room
+from sunglint.serve._control.capacity import Need, Room
 from sunglint.serve._control.messages import Command, Record, Start, Stop
 from sunglint.serve._control.state import STATES, App, Goal, Replica, State
 
@@ -28,17 +28,32 @@ class Fleet(Struct, eq=False):
     def replicas(self) -> Iterator[Replica]:
         return (replica for app in self.apps.values() for replica in app.replicas.values())
 
-    def room(self, *, without: Goal | None = None) -> Room:
-        room, replicas = Room(self.nodes), [r for r in self.replicas() if r.goal is not without]
+    def room(self, *, without: Set[Replica] = frozenset()) -> Room:
+        room, replicas = Room(self.nodes), [r for r in self.replicas() if r not in without]
         places = Counter([(r.release, r.goal, r.node_id) for r in replicas])
         for (release, goal, node_id), count in places.items():
             if node_id is not None:
                 room.hold(release.spec.name, goal.spec, node_id, count)
         for replica in replicas:
-            app, spec = replica.release.spec.name, replica.goal.spec
-            if replica.node_id is None and not room.take(app, spec):
+            name, spec = replica.release.spec.name, replica.goal.spec
+            if replica.node_id is None and not room.take(name, spec):
                 # It has been asked for, so it gets resources even if it has no right to them now.
-                room.take(app, structs.replace(spec, max_replicas_per_node=None))
+                room.take(name, structs.replace(spec, max_replicas_per_node=None))
+        return room
+
+    def room_for(self, app: App, *, without: Set[Replica] = frozenset()) -> Room:
+        """What `app` may take. The others keep the room that their live releases need."""
+        room = self.room(without=without)
+        room.reserve(
+            Need(
+                other.name,
+                goal.spec,
+                max(goal.required, min(goal.size, len(other.namesakes(goal)))),
+            )
+            for other in self.apps.values()
+            if other is not app and other.live is not None and not other.deleting
+            for goal in other.live.goals.values()
+        )
         return room
 
     def end_deploy(self, version: str, error: str | None) -> None:
@@ -84,4 +99,4 @@ class Fleet(Struct, eq=False):
 
 def stop_command(replica: Replica) -> Stop:
     drain_s = replica.goal.spec.graceful_shutdown_timeout_s
-    return Stop(replica.replica_id, drain_s if replica.address else None)
+    return Stop(replica.replica_id, drain_s, replica.address)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Set
 
 from sunglint.serve._control.capacity import Room, no_room
 from sunglint.serve._control.fleet import Fleet
@@ -18,7 +19,7 @@ PLACEMENT_PATIENCE_S = 10.0
 
 
 def start_missing(fleet: Fleet, app: App) -> None:
-    target = app.target
+    target, app.awaits = app.target, frozenset()
     for goal, crew in app.crews().items():
         missing = goal.size - sum([replica.leave_by is None for replica in crew])
         backing_off = goal.trouble is not None and goal.trouble.retry_at > fleet.now
@@ -51,7 +52,7 @@ def wave(goal: Goal, default: float = 0.0) -> int:
 def _grow(fleet: Fleet, app: App, goal: Goal, crew: list[Replica], missing: int) -> bool:
     """Start what may start now. Return False if the deployment waits for room that is coming."""
     spec = goal.spec
-    namesakes = _namesakes(app, goal)
+    namesakes = app.namesakes(goal)
     starting = sum([replica.state in NOT_READY for replica in crew])
     if any(replica.release is not app.target for replica in namesakes):
         if spec.rolling_update_percentage is not None:
@@ -65,7 +66,9 @@ def _grow(fleet: Fleet, app: App, goal: Goal, crew: list[Replica], missing: int)
     if spec.max_replicas_per_node is not None:
         # One at a time, since the engine chooses the node, and only then can it be counted.
         missing = min(missing, 1 - any(replica.state is State.PENDING for replica in crew))
-    room = None if fleet.can_grow or missing <= 0 else fleet.room()
+    room = None if fleet.can_grow or missing <= 0 else fleet.room_for(app)
+    if room is not None and len(crew) + missing > goal.required:
+        missing = _spare_for_siblings(fleet, app, goal, missing)
     for _ in range(missing):
         if room is not None and not room.take(app.name, spec):
             return _on_no_room(fleet, app, goal)
@@ -73,12 +76,24 @@ def _grow(fleet: Fleet, app: App, goal: Goal, crew: list[Replica], missing: int)
     return True
 
 
+def _spare_for_siblings(fleet: Fleet, app: App, goal: Goal, missing: int) -> int:
+    """How many of `missing` may start, and leave room for what the other deployments require."""
+    crews = app.crews()
+    short = [g for g, crew in crews.items() if g is not goal for _ in range(g.required - len(crew))]
+    if not short:
+        return missing
+    going = set(app.replicas.values()).difference(*crews.values())
+    room, required = fleet.room_for(app, without=going), max(goal.required - len(crews[goal]), 0)
+    for _ in range(required):
+        room.take(app.name, goal.spec)
+    if not sum([room.take(app.name, sibling.spec) for sibling in short]):
+        return missing
+    extra = sum([room.take(app.name, goal.spec) for _ in range(missing - required)])
+    return min(required + extra, missing)
+
+
 def _surge(goal: Goal) -> int:
     return math.ceil(goal.size * (goal.spec.max_surge_percent or 0) / 100)
-
-
-def _namesakes(app: App, goal: Goal) -> list[Replica]:
-    return [each for each in app.replicas.values() if each.goal.spec.name == goal.spec.name]
 
 
 def _full_nodes(goal: Goal, namesakes: list[Replica]) -> frozenset[str]:
@@ -90,7 +105,7 @@ def _full_nodes(goal: Goal, namesakes: list[Replica]) -> frozenset[str]:
 
 def _stop_misdirected(fleet: Fleet, app: App, goal: Goal, crew: list[Replica]) -> int:
     """Stop a replica that waits while it avoids a node that has room again. Return how many."""
-    full = _full_nodes(goal, _namesakes(app, goal))
+    full = _full_nodes(goal, app.namesakes(goal))
     stale = [each for each in crew if each.state is State.PENDING and each.avoid - full]
     for replica in stale:
         fleet.stop(replica, "A node has come free, so it is asked for again.")
@@ -100,19 +115,32 @@ def _stop_misdirected(fleet: Fleet, app: App, goal: Goal, crew: list[Replica]) -
 def _on_no_room(fleet: Fleet, app: App, goal: Goal) -> bool:
     """Return False if room may be coming."""
     rivals = _rivals(fleet, app, goal)
-    if any(
-        replica.release is not fleet.apps[replica.release.spec.name].target for replica in rivals
-    ):
-        starting = any(replica.state in NOT_READY for replica in app.replicas.values())
-        # If this application has no old replicas, those of another are on their way out.
-        if not starting:
+    owners = {replica.release: fleet.apps[replica.release.spec.name] for replica in rivals}
+    if any(owner is app and release is not app.target for release, owner in owners.items()):
+        if not any(replica.state in NOT_READY for replica in app.replicas.values()):
             _make_room(fleet, app, goal, rivals)
         return False
     if any(replica.state in (State.STOPPING, State.PENDING) for replica in rivals):
         return False
-    left = fleet.room(without=goal).left_for(goal.spec.placement)
+    awaited = {o.name for release, o in owners.items() if release is not o.target or o.deleting}
+    if fleet.room().take(app.name, goal.spec):  # The room is there, but reserved.
+        awaited.update(each.name for each in fleet.apps.values() if each.deploying and each.live)
+    if _can_move(fleet, awaited, {app.name}):
+        app.awaits = frozenset(awaited)
+        return False
+    own = {replica for replica in app.replicas.values() if replica.goal is goal}
+    left = fleet.room_for(app, without=own).left_for(goal.spec.placement)
     _cannot_start(fleet, app, goal, no_room(goal.spec, goal.size, fleet.nodes, left))
     return True
+
+
+def _can_move(fleet: Fleet, names: Set[str], waiting: Set[str]) -> bool:
+    """Whether any of these applications can get on without those that are `waiting` for them."""
+    apps = [fleet.apps[name] for name in names - waiting if name in fleet.apps]
+    if any(app.deleting or not app.awaits for app in apps):
+        return True
+    awaited = {name for app in apps for name in app.awaits}
+    return bool(apps) and _can_move(fleet, awaited, waiting | names)
 
 
 def _cannot_start(fleet: Fleet, app: App, goal: Goal, reason: str) -> None:
@@ -133,7 +161,7 @@ def _rivals(fleet: Fleet, app: App, goal: Goal) -> list[Replica]:
     goals = {replica.goal for replica in fleet.replicas()}
     competing = {each for each in goals if needs & dict(each.spec.placement.resources).keys()}
     if spec.max_replicas_per_node is not None:
-        competing.update(replica.goal for replica in _namesakes(app, goal))
+        competing.update(replica.goal for replica in app.namesakes(goal))
     return [each for each in fleet.replicas() if each.goal in competing and each.node_id in nodes]
 
 
@@ -152,7 +180,7 @@ def _make_room(fleet: Fleet, app: App, goal: Goal, rivals: list[Replica]) -> boo
     old.sort(key=lambda replica: (replica.state is running, replica.goal.spec.name != name))
     missing = goal.size - sum([replica.node_id is not None for replica in app.crews()[goal]])
     # What has surged can go without leaving the deployment short.
-    count = max(wave(goal), min(_surge(goal), len(_namesakes(app, goal)) - goal.size))
+    count = max(wave(goal), min(_surge(goal), len(app.namesakes(goal)) - goal.size))
     for replica in old[: max(min(count, missing), 1)]:
         fleet.stop(replica, "The new version needs its place.")
     return True

@@ -105,8 +105,10 @@ class Stop(Struct):
     """Answered by `Stopped`, and by nothing else."""
 
     replica_id: str
-    drain_s: float | None
-    """How long it may take to finish its requests. None if it never got far enough to have any."""
+    drain_s: float
+    """How long it may take to finish its requests."""
+    address: Address | None
+    """None if it never got far enough to have any."""
 
 
 class Record(Struct):

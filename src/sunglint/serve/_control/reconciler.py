@@ -13,6 +13,7 @@ from sunglint.core.engine import NodeInfo
 from sunglint.serve._control import messages as m
 from sunglint.serve._control import rollout, status
 from sunglint.serve._control.capacity import Need, shortfall
+from sunglint.serve._control.deletion import awaited_until
 from sunglint.serve._control.fleet import Fleet, stop_command
 from sunglint.serve._control.growth import on_stalled
 from sunglint.serve._control.state import (
@@ -79,6 +80,9 @@ class Reconciler:
         ]
         times = [goal.trouble.retry_at for goal in goals if goal.trouble]
         times += [replica.leave_by for replica in self._fleet.replicas() if replica.leave_by]
+        for app in self.apps.values():
+            if app.deleting:
+                times += [awaited_until(app, goal) for goal in app.crews()]
         return min((at for at in times if at > self._fleet.now), default=None)
 
     def outstanding(self) -> list[m.ReplicaCommand]:
@@ -101,7 +105,7 @@ class Reconciler:
     def refusal(self, specs: Sequence[AppSpec], deleting: Sequence[str] = ()) -> str | None:
         """Why these cannot be deployed, even once the applications in `deleting` have gone."""
         going = {*deleting, *(spec.name for spec in specs)}
-        others = [app for app in self.apps.values() if app.name not in going]
+        others = [app for app in self.apps.values() if app.name not in going and not app.deleting]
         owners = {
             release.spec.route_prefix: app.name
             for app in others
@@ -119,15 +123,19 @@ class Reconciler:
             return None
         wanted = [Need(app.name, d, d.num_replicas) for app in specs for d in app.deployments]
         held = [
-            Need(app.name, goal.spec, max(min(goal.needed, goal.size), len(crew)))
+            Need(app.name, goal.spec, max(goal.required, len(crew)))
             for app in others
             for goal, crew in app.crews().items()
         ]
         return shortfall(wanted, held, self._fleet.nodes)
 
-    def _targets(self) -> list[tuple[Release | None, list[int]]]:
+    def _targets(self) -> list[tuple[Release | None, Release | None, list[int]]]:
         return [
-            (app.target, [goal.needed for goal in app.target.goals.values()] if app.target else [])
+            (
+                app.target,
+                app.live,
+                [g.needed for g in app.target.goals.values()] if app.target else [],
+            )
             for app in self.apps.values()
         ]
 
@@ -144,14 +152,16 @@ class Reconciler:
         for spec in specs:
             app = self.apps.setdefault(spec.name, App(spec.name, spec, self._fleet.now))
             self._fleet.abandon(app, "A later deploy replaced it.")
+            if app.deleting:
+                app.live = None
             goals = {each.name: _goal(app, spec, each) for each in spec.deployments}
             app.asked, app.asked_at, app.target = spec, self._fleet.now, Release(spec, goals)
-            app.failure, app.deleting, app.in_place = None, False, False
+            app.failure, app.deleted_at, app.in_place = None, None, False
 
     def _delete(self, name: str) -> None:
-        if app := self.apps.get(name):
+        if (app := self.apps.get(name)) and not app.deleting:
             self._fleet.abandon(app, "It was deleted meanwhile.")
-            app.target, app.live, app.deleting = None, None, True
+            app.deleted_at = self._fleet.now
 
     def _scale(self, name: str, deployment: str, count: int) -> None:
         app = self.apps.get(name)
@@ -188,6 +198,8 @@ class Reconciler:
             case m.Ready(_, address):
                 replica.address, goal.trouble = address, None
                 goal.startup_s = (*goal.startup_s, fleet.now - replica.created_at)[-_STARTUPS_KEPT:]
+                if not app.deploying and not app.is_served(goal):
+                    goal.woke_at = fleet.now
                 fleet.move(replica, State.STANDBY)
                 fleet.commands.append(m.Watch(replica.replica_id, goal.spec))
             case m.Updated(_, error):
@@ -245,7 +257,7 @@ class Reconciler:
         for gone in recorded.keys() - {None, *(goal.spec.name for goal in verdicts)}:
             note(kind, gone, "", deployment=gone, status="DELETED", target=0)
             del recorded[gone]
-        if app.deleting and not app.replicas:
+        if app.deleting and app.target is None and not app.replicas:
             note("serve.application", None, "", status="DELETED")
             del self.apps[app.name], self._recorded[app.name]
         else:
@@ -260,8 +272,7 @@ def _goal(app: App, asked: AppSpec, spec: DeploymentSpec) -> Goal:
         return Goal(spec, spec.num_replicas, spec.num_replicas)
     size = needed = spec.num_replicas
     if (bounds := spec.autoscaling_config) is not None:
-        crew = [r for r in app.replicas.values() if r.goal.spec.name == spec.name]
-        ready = count_ready([replica for replica in crew if replica.state not in LEAVING])
+        ready = count_ready([each for each in app.namesakes(before) if each.state not in LEAVING])
         least = max(bounds.min_replicas, min(before.size, 1))
         size = max(min(before.size, bounds.max_replicas), bounds.min_replicas)
         needed = min(max(ready, least), size)

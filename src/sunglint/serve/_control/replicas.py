@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple
@@ -17,6 +18,9 @@ from msgspec import structs
 from sunglint.core.actor_handle import ActorHandle
 from sunglint.core.engine import Engine
 from sunglint.core.labels import NODE_ID, Selector
+from sunglint.core.options import Kind, Options
+from sunglint.core.remote_function import RemoteFunction
+from sunglint.core.strategies import NodeAffinitySchedulingStrategy
 from sunglint.exceptions import ActorDiedError, RayError
 from sunglint.serve._control import messages as m
 from sunglint.serve._control.capacity import Room, no_room
@@ -25,6 +29,7 @@ from sunglint.serve._control.state import Briefing
 from sunglint.serve._control.wards import SESSION_ENDING, Wards
 from sunglint.serve._definition.specs import DeploymentSpec
 from sunglint.serve._routing.loop_thread import spawn
+from sunglint.serve._routing.table import Address
 
 logger = logging.getLogger("sunglint.serve")
 
@@ -79,11 +84,11 @@ class Replicas:
                     self._stop_watching(replica_id)
                     watch = self._attempt(replica_id, self._watch(replica_id, health))
                     self._watches[replica_id] = health, watch
-            case m.Stop(_, drain_s):
+            case m.Stop(_, drain_s, address):
                 self._stop_watching(replica_id)
                 if task := self._tasks.pop(replica_id, None):
                     task.cancel()
-                spawn(self._stop(replica_id, drain_s))
+                spawn(self._stop(replica_id, drain_s, address))
 
     def _attempt(self, replica_id: str, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         def on_done(task: asyncio.Task[None]) -> None:
@@ -163,11 +168,12 @@ class Replicas:
         if watch := self._watches.pop(replica_id, None):
             watch[1].cancel()
 
-    async def _stop(self, replica_id: str, drain_s: float | None) -> None:
+    async def _stop(self, replica_id: str, drain_s: float, address: Address | None) -> None:
         try:
-            if drain_s is not None:
+            if address is not None:
                 drained = self._actor(replica_id).drain.remote()
                 await asyncio.wait_for(drained, drain_s + _LAST_RITES_S)
+                address = None  # It has cleared up after itself.
         except asyncio.TimeoutError:
             logger.warning(
                 "Replica %s was still busy after graceful_shutdown_timeout_s=%g, "
@@ -180,6 +186,27 @@ class Replicas:
         with contextlib.suppress(*SESSION_ENDING):
             self._wards.end(replica_id)
             self._tell(m.Stopped(replica_id))
+            if address is not None:
+                await self._clear_up(address)
+
+    async def _clear_up(self, address: Address) -> None:
+        """Remove the socket of a replica that was killed, on whichever machine it is."""
+        engine = self._engine
+        if engine.capabilities.shared_disk or address.node_id == engine.identity().node_id:
+            _remove_socket(address.path)
+        elif any(node.alive and node.node_id == address.node_id for node in engine.nodes()):
+            there = NodeAffinitySchedulingStrategy(address.node_id, soft=False)
+            options = {"num_cpus": 0, "enable_task_events": False, "scheduling_strategy": there}
+            remove = RemoteFunction(_remove_socket, Options().updated(Kind.TASK, options))
+            with contextlib.suppress(RayError):  # The node has gone too.
+                await remove.remote(address.path)
+
+
+def _remove_socket(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+    with contextlib.suppress(OSError):
+        os.rmdir(os.path.dirname(path))
 
 
 def _actor_options(spec: DeploymentSpec, avoid: frozenset[str]) -> dict[str, Any]:

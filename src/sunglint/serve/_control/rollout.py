@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from sunglint.serve._control.deletion import wind_down
 from sunglint.serve._control.fleet import Fleet
 from sunglint.serve._control.growth import start_missing, wave
 from sunglint.serve._control.messages import Build, Update
@@ -37,7 +38,7 @@ def advance(fleet: Fleet, app: App) -> None:
         _hand_over(fleet, app)
         _stop_retired(fleet, app)
         start_missing(fleet, app)
-        if app.target is target:
+        if app.target is target and not wind_down(fleet, app):
             break
     for goal, crew in app.crews().items():
         _brief(fleet, goal, crew)
@@ -114,7 +115,7 @@ def _hand_over(fleet: Fleet, app: App) -> None:
 
 def _is_whole(goal: Goal, crew: list[Replica]) -> bool:
     ready = [replica for replica in crew if replica.state not in NOT_READY]
-    return len(ready) >= min(goal.size, goal.needed) and all(r.is_up_to_date for r in ready)
+    return len(ready) >= goal.required and all(r.is_up_to_date for r in ready)
 
 
 def _is_shrinking(app: App, goal: Goal) -> bool:

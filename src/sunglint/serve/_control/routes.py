@@ -10,7 +10,7 @@ def routes(app: App) -> AppRoutes:
     shown, target = app.live or app.target, app.target
     ingress = None if shown is None else shown.spec.ingress
     # Its predecessor may have had another name, and is being stopped to make room for it.
-    early = target.goals[target.spec.ingress] if target is not None and app.in_place else None
+    early = target.goals.get(target.spec.ingress) if target is not None and app.in_place else None
     replicas = []
     for replica in app.replicas.values():
         if replica.address is not None and replica.told is not None:
@@ -26,7 +26,7 @@ def routes(app: App) -> AppRoutes:
             )
             replicas.append(route)
     return AppRoutes(
-        route_prefix=None if shown is None else shown.spec.route_prefix,
+        route_prefix=None if shown is None or app.deleting else shown.spec.route_prefix,
         ingress=ingress,
         version=None if target is None else target.code_version,
         deployments={
@@ -36,6 +36,7 @@ def routes(app: App) -> AppRoutes:
             for name, goal in release.goals.items()
         },
         replicas=tuple(replicas),
+        closed=app.deleting,
     )
 
 

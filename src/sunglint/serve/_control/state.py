@@ -83,6 +83,13 @@ class Goal(Struct, eq=False):
     """Its replicas' ranks have no gaps."""
     trouble: Trouble | None = None
     startup_s: tuple[float, ...] = ()
+    woke_at: float | None = None
+    """When a replica last became ready while requests had nowhere to go."""
+
+    @property
+    def required(self) -> int:
+        """How many its release cannot take over without."""
+        return min(self.size, self.needed)
 
     @property
     def floor(self) -> int:
@@ -150,8 +157,14 @@ class App(Struct, eq=False):
     in_place: bool = False
     """There was no room for both releases, so new replicas serve as soon as they are ready."""
     failure: str | None = None
-    deleting: bool = False
+    deleted_at: float | None = None
+    awaits: frozenset[str] = frozenset()
+    """The applications that hold or reserve room that it needs, until their own change ends."""
     replicas: dict[str, Replica] = {}
+
+    @property
+    def deleting(self) -> bool:
+        return self.deleted_at is not None
 
     @property
     def deploying(self) -> bool:
@@ -161,6 +174,13 @@ class App(Struct, eq=False):
     def restoring(self) -> bool:
         """A deploy has failed, and a replica has yet to get its old `user_config` back."""
         return self.failure is not None and any(r.reconfiguring for r in self.replicas.values())
+
+    def namesakes(self, goal: Goal) -> list[Replica]:
+        """The deployment's replicas, of whichever release."""
+        return [each for each in self.replicas.values() if each.goal.spec.name == goal.spec.name]
+
+    def is_served(self, goal: Goal) -> bool:
+        return any(replica.state is State.RUNNING for replica in self.namesakes(goal))
 
     def crews(self) -> dict[Goal, list[Replica]]:
         """The replicas that count towards each goal of the target, oldest first."""

@@ -60,7 +60,7 @@ def of_application(app: App, verdicts: dict[Goal, Verdict]) -> tuple[Application
 def overview(app: App) -> ApplicationStatusOverview:
     of_goals = verdicts(app)
     shown = {goal.spec.name: verdict for goal, verdict in of_goals.items()}
-    if app.target is None:
+    if app.target is None or app.deleting:
         verdict = Verdict(DeploymentStatus.UPDATING, Trigger.DELETING)
         if not app.deleting:
             failed = DeploymentStatus.DEPLOY_FAILED, Trigger.REPLICA_STARTUP_FAILED

@@ -57,6 +57,8 @@ class AppRoutes(Struct, frozen=True):
     deployments: dict[str, DeploymentRoute]
     """Those that take requests."""
     replicas: tuple[ReplicaRoute, ...]
+    closed: bool = False
+    """It has been deleted, and takes new calls only from its own replicas."""
 
 
 class Table(Struct, frozen=True):
@@ -94,6 +96,12 @@ class Choice(NamedTuple):
     name: str = ""
     """The deployment's, which a destination need not give."""
     deployment: DeploymentRoute = DeploymentRoute()
+    closed: bool = False
+    """New calls are refused. Those that wait already may go on waiting."""
+
+    @property
+    def worth_waiting(self) -> bool:
+        return self.exists and self.error is None
 
 
 def choose(table: Table, destination: Destination) -> Choice:
@@ -120,4 +128,5 @@ def choose(table: Table, destination: Destination) -> Choice:
         error=None if usable else deployment.error,
         name=name,
         deployment=deployment,
+        closed=app.closed and destination.version is None,
     )
