@@ -282,6 +282,68 @@ def test_delete_finishes_accepted_requests_and_then_runs_del(web, model, gate, e
         handle.remote().result()
 
 
+FROM_ZERO = {"min_replicas": 0, "initial_replicas": 0, "max_replicas": 1}
+
+
+@pytest.mark.parametrize("end", [lambda: serve.delete("default"), serve.shutdown])
+def test_requests_that_wait_for_a_starting_replica_finish_first(web, gate, eventually, end):
+    held = gate()
+
+    @serve.deployment(autoscaling_config=FROM_ZERO)
+    class Sleeper:
+        async def __init__(self):
+            await held.enter.remote()
+
+        def __call__(self, request=None):
+            return "awake"
+
+    handle = serve.run(Sleeper.bind())
+    with ThreadPoolExecutor() as pool:
+        over_http = pool.submit(web.get, "/")
+        sunglint.get(held.until.remote(1))
+        accepted = handle.remote()
+        ended = pool.submit(end)
+        eventually(lambda: web.get("/-/routes").json() == {})
+        assert (web.get("/").status_code, status().status) == (404, "DELETING")
+        eventually(lambda: _client.current()._routers.table.apps["default"].closed)
+        with pytest.raises(DeploymentUnavailableError, match="deleted"):
+            handle.remote().result()
+        held.open.remote()
+        assert (over_http.result().text, accepted.result(), ended.result()) == (
+            "awake",
+            "awake",
+            None,
+        )
+
+
+@pytest.mark.parametrize("options", [{}, {"autoscaling_config": FROM_ZERO}], ids=["up", "at zero"])
+def test_a_first_call_made_just_before_a_delete_is_answered(web, model, options):
+    accepted = serve.run(model.options(**options).bind()).remote()
+    serve.delete("default")
+    assert accepted.result() == "v1"
+
+
+def test_a_request_inside_a_deleted_application_can_wake_its_callee(web, model, gate, eventually):
+    held = gate()
+
+    @serve.deployment
+    class Front:
+        def __init__(self, back):
+            self.back = back
+
+        async def __call__(self):
+            await held.enter.remote()
+            return await self.back.remote()
+
+    accepted = serve.run(Front.bind(model.options(autoscaling_config=FROM_ZERO).bind())).remote()
+    sunglint.get(held.until.remote(1))
+    serve.delete("default", _blocking=False)
+    eventually(lambda: status().deployments["Front"].replica_states == {"STOPPING": 1})
+    held.open.remote()
+    assert accepted.result() == "v1"
+    eventually(lambda: serve.status().applications == {})
+
+
 def test_a_request_that_outlasts_the_graceful_timeout_fails(web, model, gate):
     handle, held = serve.run(model.options(graceful_shutdown_timeout_s=0).bind()), gate()
     stuck = handle.hold.remote(held)
@@ -316,26 +378,31 @@ def test_the_history_tells_an_applications_story(web, model):
     assert story("replica", "replica", "state") == [("Model#1", state) for state in states]
 
 
-def test_a_replicas_socket_is_private_and_goes_with_it(web, model):
-    serve.run(model.bind())
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_replicas_socket_is_private_and_goes_with_it(web, model, crashes):
+    pid = serve.run(model.bind()).pid.remote().result()
     [replica] = sunglint.get(_client.current().controller.table.remote()).apps["default"].replicas
     folder = pathlib.Path(replica.address.path).parent
     assert (stat.S_IMODE(folder.stat().st_mode), replica.address.tcp) == (0o700, None)
+    if crashes:
+        os.kill(pid, signal.SIGKILL)
     serve.delete("default")
     assert not folder.exists()
 
 
-def test_an_application_outlives_the_ray_program_that_deployed_it(web, tmp_path):
+@pytest.mark.parametrize("exit_code", [0, -signal.SIGTERM], ids=["exit", "SIGTERM"])
+def test_an_application_outlives_the_ray_program_that_deployed_it(web, tmp_path, exit_code):
     (tmp_path / "greeting.py").write_text("import ray\ndef greet(): return ray.__name__\n")
     (tmp_path / "deploy.py").write_text(
-        "import sys, ray, greeting\n"
+        "import signal, sys, ray, greeting\n"
         "from ray import serve\n"
         "ray.init(address=sys.argv[1])\n"
         "serve.run(serve.deployment(greeting.greet).bind())\n"
+        f"if {exit_code}: signal.raise_signal(signal.SIGTERM); signal.pause()\n"
     )
     address = sunglint.get_runtime_context().gcs_address
     command = [sys.executable, "-m", "sunglint", "run", tmp_path / "deploy.py", address]
-    subprocess.run(command, check=True)
+    assert subprocess.run(command).returncode == exit_code
     assert web.get("/").text == serve.get_app_handle("default").remote().result() == "sunglint"
 
 

@@ -132,6 +132,7 @@ def delete(name: str, _blocking: bool = True) -> None:
     check_name(name, "name")
     _hosting.refuse_during_import("delete")
     if client := _client.connect(start=False):
+        client.hand_over()
         ended = client.controller.delete.remote(name)
         if _blocking:
             client.apply(get(ended))
@@ -142,6 +143,7 @@ def shutdown() -> None:
     _hosting.refuse_during_import("shutdown")
     if client := _client.connect(start=False):
         try:
+            client.hand_over()
             stop_serve(client.controller)
         finally:
             client.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import os
 import threading
 from collections import deque
@@ -22,6 +23,9 @@ from sunglint.serve._routing.table import LAST_TABLE, Destination, Table
 
 own_application: str | None = None
 """In a replica, the name of its application."""
+
+_HAND_OVER_S = 5.0
+"""A replica whose loop is blocked greets no caller."""
 
 _lock = threading.Lock()
 _thread: LoopThread | None = None
@@ -58,6 +62,12 @@ class Client:
     def cancel(self, destination: Destination, call: Call) -> None:
         self._post(lambda: self._routers[destination].cancel(call))
 
+    def hand_over(self) -> None:
+        """Block until the calls made so far are accepted, so that a delete cannot overtake them."""
+        handing = asyncio.run_coroutine_threadsafe(self._hand_over(), self.loop)
+        if not concurrent.futures.wait([handing], _HAND_OVER_S).done:
+            handing.cancel()
+
     def close(self) -> None:
         """Fail the calls that remain, and drop the connections."""
         self.closed = True
@@ -90,6 +100,11 @@ class Client:
             settled, self._doubtful = self._doubtful[:count], self._doubtful[count:]
             for destination, call in settled:
                 self._routers[destination].submit(call)
+
+    async def _hand_over(self) -> None:
+        if self._doubtful:
+            await self._fetch(after=-1)
+        await self._routers.until_connected()
 
     async def _follow(self) -> None:
         while not self.closed:

@@ -42,6 +42,7 @@ class Router:
         self._links: dict[str, Link] = {}
         self._connecting: dict[Link, float] = {}
         """The links on their first attempt, each with the time until which it is waited for."""
+        self._attempt_ended = asyncio.Event()
         self._leaving: list[Link] = []
         self._failed_connects: dict[str, int] = {}
         self._pool = Pool()
@@ -161,7 +162,7 @@ class Router:
         link.models = model_ids
         if not link.ready:
             link.ready = True
-            self._connecting.pop(link, None)
+            self._end_attempt(link)
             self._failed_connects.pop(link.route.replica_id, None)
             if not link.wanted:
                 self._leaving.append(link)
@@ -175,7 +176,7 @@ class Router:
             del self._links[replica_id]
         elif link not in self._leaving:
             return
-        self._connecting.pop(link, None)
+        self._end_attempt(link)
         self._pool.discard(link)
         self._leaving = [each for each in self._leaving if each is not link]
         calls, link.calls = link.calls, {}
@@ -196,6 +197,16 @@ class Router:
                 message = f"No replica of {self.destination} can be reached: {link.problem}"
                 self._fail_waiting(DeploymentUnavailableError(self._deployment_id(), message))
         self.advance()
+
+    async def until_connected(self) -> None:
+        """Return once no call waits for a first connection."""
+        while self._backlog.size and self._connecting:
+            self._attempt_ended.clear()
+            await self._attempt_ended.wait()
+
+    def _end_attempt(self, link: Link) -> None:
+        self._connecting.pop(link, None)
+        self._attempt_ended.set()
 
     def _reconnect(self, replica_id: str) -> None:
         if replica_id in self._failed_connects and replica_id not in self._links:

@@ -31,6 +31,10 @@ class Routers:
         router = self._routers.get(destination)
         return None if router is None else router.loan
 
+    async def until_connected(self) -> None:
+        for router in list(self._routers.values()):
+            await router.until_connected()
+
     def __getitem__(self, destination: Destination) -> Router:
         router = self._routers.get(destination)
         if router is None:
