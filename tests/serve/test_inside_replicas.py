@@ -154,6 +154,13 @@ def test_what_cannot_work_is_said_at_deploy_time(logs, caplog):
     assert "Raise max_ongoing_requests to 10, or lower max_batch_size to 5." in caplog.text
 
 
+@one_engine
+def test_a_logs_dir_that_start_refuses_is_not_kept(logs):
+    with pytest.raises(OSError, match="cannot write its logs to '/dev/null/logs'"):
+        serve.start(logging_config={"logs_dir": "/dev/null/logs"})
+    assert serve.run(serve.deployment(**FREE)(lambda: 1).bind()).remote().result() == 1
+
+
 def test_traffic_gives_every_declared_metric_and_the_right_values(logs, client, port, eventually):
     seen = serve.metrics.Counter("seen", tag_keys=("route", "kind"))
     scaling = {"min_replicas": 1, "max_replicas": 2, "target_ongoing_requests": 50}
