@@ -200,6 +200,13 @@ def test_a_port_in_use_is_named_and_what_runs_goes_on(no_serve_yet, model, port,
     assert client.get("/-/healthz").text == "success"
 
 
+def test_other_http_options_are_refused_by_what_differs(web, port):
+    with pytest.raises(ValueError, match=rf"already running with port={port}\. Call"):
+        serve.start(http_options={"port": port - 1})
+    with pytest.raises(ValueError, match=r"already running with proxy_location='EveryNode'\. Call"):
+        serve.start("HeadOnly", {"port": port})
+
+
 def test_a_killed_replica_fails_only_its_own_request_and_is_replaced(web, model, gate, eventually):
     handle, held = serve.run(model.options(max_ongoing_requests=1).bind()), gate()
     inside = handle.hold.remote(held)

@@ -56,8 +56,8 @@ class ServeController:
 
     async def set_logging(self, config: LoggingConfig) -> None:
         """For the controller, the ingresses, and the replicas that start from now on."""
-        self._supervisor.saved.logging_config = config
         _configure_logs(config)  # First, so that one that is refused is not kept.
+        self._supervisor.saved.logging_config = config
         self._supervisor.reconcile()
         await self._supervisor.ingresses.catch_up()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 from collections.abc import Callable, Collection, Sequence
@@ -37,6 +38,18 @@ def ingress_nodes(nodes: Sequence[NodeInfo], home: str, present: Collection[str]
     usable = [n for n in nodes if n.alive and (n.drain_deadline is None or n.node_id == home)]
     usable.sort(key=lambda node: (node.node_id == home, node.node_id in present))
     return {home, *{node.address: node.node_id for node in usable}.values()}
+
+
+def _difference(saved: Saved, asked: HTTPOptions | None) -> str:
+    """What is in force, as far as it is not what was asked for."""
+    if saved.http is None or saved.location is None:
+        return "no HTTP ingress"
+    running = dataclasses.asdict(saved.http)
+    names = [name for name in running if asked and getattr(asked, name) != running[name]]
+    shown = [
+        f"another {name}" if "password" in name else f"{name}={running[name]!r}" for name in names
+    ]
+    return ", ".join(shown) or f"proxy_location={saved.location.value!r}"
 
 
 class Ingresses:
@@ -73,11 +86,8 @@ class Ingresses:
                 same = options == saved.http and location in (None, saved.location)
                 if only_if_unset or same:
                     return None
-                running = (
-                    f"{saved.http} on {saved.location.value}" if saved.http else "no HTTP ingress"
-                )
                 return ValueError(
-                    f"Serve is already running with {running}. "
+                    f"Serve is already running with {_difference(saved, options)}. "
                     "Call serve.shutdown() before starting it with other options."
                 )
             if options is not None and (error := await self._start(self._home, options)):
