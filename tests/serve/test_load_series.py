@@ -243,9 +243,18 @@ def test_a_moving_request_counts_once_while_only_its_replica_has_reported():
     feed = Feed()
     feed.tell("handle", 1, (1, 5))
     feed.tell("r", 4.1, (4, 5))
-    assert (feed.load.ongoing(2, "max"), feed.load.ongoing(2, "mean")) == (5, 5)
+    assert (feed.load.ongoing(2, "max"), feed.load.ongoing(2, "mean")) == (5, pytest.approx(5))
     feed.tell("handle", 4.1, (4, 0))
     assert (feed.load.ongoing(2, "max"), feed.load.ongoing(2, "mean")) == (5, 5)
+
+
+def test_a_new_queue_counts_at_once_and_the_calls_that_began_with_it_soon_after():
+    feed = Feed()
+    feed.tell("r", 4.1, (4, 5))
+    feed.tell("handle", 4.1, (4, 95))
+    assert feed.load.ongoing(2, "max") == 95
+    feed.load.now = 4.2
+    assert feed.load.ongoing(2, "max") == 100
 
 
 def test_a_repeated_report_does_not_count_its_rejections_again():

@@ -2,6 +2,7 @@
 
 import math
 import random
+from bisect import bisect
 
 import pytest
 
@@ -84,7 +85,7 @@ class ThroughMeters:
         replayed, load = observation.load, self._load
         counts = replayed.ongoing_count, replayed.queued_count
         for time in sorted({at for each in counts for at in each.times if at >= load.now}):
-            ongoing, queued = (each.over(0, "mean", time) for each in counts)
+            ongoing, queued = (each.values[bisect(each.times, time) - 1] for each in counts)
             self._clock.now = time
             self._meters[0].set(queued)
             self._meters[1].set(ongoing - queued)
@@ -100,7 +101,9 @@ class ThroughMeters:
         return self._rule.decide(observation._replace(load=load), now)
 
 
-def test_a_replay_decides_as_it_would_through_the_meters_and_the_store(clock):
+def test_a_replay_decides_as_it_would_through_the_meters_and_the_store(clock, monkeypatch):
+    # Here every source reports at the same instant.
+    monkeypatch.setattr("sunglint.serve._autoscaling.load._ALL_HEARD_S", 0)
     rng, config = random.Random(0), AutoscalingConfig(min_replicas=0, max_replicas=64)
     arrivals = [start + 15 * rng.random() for start in (5, 90, 250) for _ in range(start + 50)]
     requests = [Request(at, rng.expovariate(1)) for at in sorted(arrivals)]

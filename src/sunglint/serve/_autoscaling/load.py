@@ -8,15 +8,18 @@ from __future__ import annotations
 import math
 from collections import deque
 
-from sunglint.serve._autoscaling.reports import ALL_HEARD_S, QUEUED, RUNNING, UNREAD, Load
+from sunglint.serve._autoscaling.reports import QUEUED, REPORT_EVERY_S, RUNNING, UNREAD, Load
 from sunglint.serve._autoscaling.series import StepSeries
 from sunglint.serve._autoscaling.store import Store, Summary
 
 ONGOING = "ongoing"
 
 _SUMS = {ONGOING: (QUEUED, UNREAD, RUNNING), QUEUED: (QUEUED, UNREAD)}
+_ALL_HEARD_S = 1.5 * REPORT_EVERY_S
+"""How long after a moment every source's report of it has arrived."""
 _TALLY_SLOT_S = 0.05
 _REMEMBERED_REPORTS = 64
+_ROUNDING = 1e-6
 
 
 class Tally:
@@ -137,18 +140,38 @@ class DeploymentLoad:
     def _aggregate(self, name: str, window_s: float, function: str) -> float | None:
         if self._any_ready and not self._sources:
             return None
-        total, end = self.store.total(name, self.now), self.now
-        if window_s and self._any_ready and self.store.total(QUEUED, end).at(end):
-            # A replica may have told of starting a call that its router has yet to take off its
-            # queue. So the window ends where both have been heard.
-            end = max(total.times[0], end - ALL_HEARD_S)
-        return total.aggregate(function, end - window_s, end)
+        now = self.now
+        total = self.store.total(name, now)
+        start = max(now - window_s, total.times[0])
+        if name == ONGOING and start < now and (queued := self.store.total(QUEUED, now)).at(now):
+            return _counted_once(total, queued, function, start, now)
+        return total.aggregate(function, start, now)
 
     def _end(self, name: str, now: float) -> None:
         self.stats_problems.pop(name, None)
         if source := self._sources.pop(name, None):
             for metric in (*_SUMS[ONGOING], *map(_stat_metric, source.metrics)):
                 self.store.end((metric, name), now)
+
+
+def _counted_once(
+    ongoing: StepSeries, queued: StepSeries, function: str, start: float, now: float
+) -> float | None:
+    """A replica may tell of a start before the router tells of its shorter queue.
+
+    So until both must have been heard, a rise in running calls is taken to come from the queue.
+    """
+    heard = max(start, now - _ALL_HEARD_S)
+    running = (ongoing.at(heard) or 0) - (queued.at(heard) or 0)
+    if function == "mean":
+        waited = queued.area(heard, now)
+        rise = ongoing.area(heard, now) - waited - running * (now - heard)
+        if (twice := min(rise, waited)) > _ROUNDING:
+            return (ongoing.area(start, now) - twice) / (now - start)
+    elif function == "max":
+        latest = min(ongoing.max(heard, now) or 0, running + (queued.max(heard, now) or 0))
+        return max(ongoing.max(start, heard) or 0, latest)
+    return ongoing.aggregate(function, start, now)
 
 
 def _stat_metric(name: str) -> str:

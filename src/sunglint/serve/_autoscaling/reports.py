@@ -8,8 +8,6 @@ from sunglint.core.refs import ObjectRef
 
 REPORT_EVERY_S = 0.1
 """While a count keeps changing. The first change after a quiet spell is sent at once."""
-ALL_HEARD_S = 1.5 * REPORT_EVERY_S
-"""How long after a moment every source's report of it has arrived."""
 
 QUEUED = "queued"
 """Calls that wait in a router."""
@@ -47,6 +45,8 @@ class Report(Struct, array_like=True, gc=False):
     sent_at: float
     loads: list[Load]
     lifeline: list[ObjectRef[None]] = []
+    replica: str | None = None
+    """In place of a lifeline: the replica in whose process the reporter's routers are."""
 
 
 class Receipt(Struct, array_like=True, gc=False):
@@ -57,4 +57,4 @@ class Receipt(Struct, array_like=True, gc=False):
     unknown: list[str]
     """The sources whose deployments the controller does not autoscale, or not yet."""
     taken_for_dead: bool = False
-    """The reporter's lifeline broke although it lives, so it must begin again under a new name."""
+    """The reporter was given up although it lives, so it must begin again under a new name."""

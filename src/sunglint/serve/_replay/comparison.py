@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from sunglint.serve._autoscaling.config import AutoscalingConfig, bounded, first_size
 from sunglint.serve._autoscaling.default_rule import DefaultRule
+from sunglint.serve._autoscaling.policy import Policy
 from sunglint.serve._autoscaling.ray_rule import RayRule
 from sunglint.serve._replay.rivals import FixedSize, KnativeRule
 from sunglint.serve._replay.simulation import Outcome, Request, Setting, simulate
@@ -17,13 +18,14 @@ OURS, RAY, KNATIVE = "Sunglint", "Ray", "Knative"
 def compare_rules(
     requests: Sequence[Request], config: AutoscalingConfig, setting: Setting
 ) -> dict[str, Outcome]:
-    """Every rule starts from the same size. Only ours bears the lag of our reports."""
-    size, exact = first_size(config), setting._replace(lag_s=0.0)
-    return {
-        OURS: simulate(requests, DefaultRule(config), size, setting),
-        RAY: simulate(requests, RayRule(config), size, exact),
-        KNATIVE: simulate(requests, KnativeRule(config), size, exact),
+    """Every rule sees the same exact load, and starts from the same size."""
+    rules: dict[str, Policy] = {
+        OURS: DefaultRule(config),
+        RAY: RayRule(config),
+        KNATIVE: KnativeRule(config),
     }
+    size = first_size(config)
+    return {name: simulate(requests, rule, size, setting) for name, rule in rules.items()}
 
 
 def compare(

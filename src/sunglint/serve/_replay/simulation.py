@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from sunglint.serve._autoscaling.decision import Decision, Observation
 from sunglint.serve._autoscaling.policy import Policy
-from sunglint.serve._autoscaling.reports import ALL_HEARD_S, REPORT_EVERY_S
+from sunglint.serve._autoscaling.reports import REPORT_EVERY_S
 
 # With no request moving for this long, the policy has left the queue to wait for ever.
 _STUCK_S = 86_400.0
@@ -31,8 +31,6 @@ class Setting(NamedTuple):
     startup_s: float
     max_ongoing_requests: int = 5
     max_queued_requests: int = -1
-    lag_s: float = ALL_HEARD_S
-    """How long ago a window ends while requests are queued."""
 
 
 @dataclass
@@ -67,27 +65,22 @@ class _Count:
             times.append(now)
             values.append(values[-1] + change)
 
-    def over(self, window_s: float, function: str, end: float) -> float:
+    def over(self, window_s: float, function: str, now: float) -> float:
         times, values, areas = self.times, self.values, self._areas
-        start = end - window_s if end > window_s else 0.0
+        start = now - window_s if now > window_s else 0.0
         if start >= times[-1]:
             return values[-1]
         first = bisect_right(times, start) - 1
-        last = bisect_right(times, end, first) - 1
-        if first == last:
-            return values[last]
         if function != "mean":
-            return (max if function == "max" else min)(values[first : last + 1])
+            return (max if function == "max" else min)(values[first:])
         before = areas[first] + values[first] * (start - times[first])
         # Rounded, or the error of subtracting would turn a steady 6 into a little more.
-        return round((areas[last] + values[last] * (end - times[last]) - before) / (end - start), 9)
+        return round((areas[-1] + values[-1] * (now - times[-1]) - before) / (now - start), 9)
 
 
-class _Load:
-    """Answers as the controller's `DeploymentLoad` does, several times faster."""
-
+class _ExactLoad:
     def __init__(self) -> None:
-        self.now = self.lag_s = 0.0
+        self.now = 0.0
         self.ongoing_count, self.queued_count = _Count(), _Count()
         self.finished_at: list[float] = []
         self.rejected_at: list[float] = []
@@ -96,10 +89,10 @@ class _Load:
         return self.now
 
     def ongoing(self, window_s: float, function: str) -> float:
-        return self.ongoing_count.over(window_s, function, self._end(window_s))
+        return self.ongoing_count.over(window_s, function, self.now)
 
     def queued(self, window_s: float, function: str) -> float:
-        return self.queued_count.over(window_s, function, self._end(window_s))
+        return self.queued_count.over(window_s, function, self.now)
 
     def finished(self, window_s: float) -> float:
         return len(self.finished_at) - bisect_right(self.finished_at, self.now - window_s)
@@ -107,14 +100,11 @@ class _Load:
     def rejected(self, window_s: float) -> float:
         return len(self.rejected_at) - bisect_right(self.rejected_at, self.now - window_s)
 
-    def _end(self, window_s: float) -> float:
-        return max(0.0, self.now - self.lag_s) if window_s else self.now
-
 
 class _Deployment:
     def __init__(self, setting: Setting, size: int, paid_until: float) -> None:
         self.outcome = Outcome(sizes=[(0.0, size)])
-        self.load = _Load()
+        self.load = _ExactLoad()
         self.running = dict.fromkeys(range(size), 0)
         """For each ready replica, its requests."""
         self.starting: deque[float] = deque()
@@ -206,7 +196,6 @@ def simulate(requests: Sequence[Request], policy: Policy, size: int, setting: Se
         if ask_at < event_at:
             now = load.now = ask_at
             ready = len(deployment.running)
-            load.lag_s = setting.lag_s if ready and deployment.queue else 0.0
             decision = policy.decide(
                 Observation(size, ready, setting.max_ongoing_requests, setting.startup_s, load), now
             )
