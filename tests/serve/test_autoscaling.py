@@ -20,7 +20,7 @@ from sunglint import serve
 from sunglint.cli import main
 from sunglint.cli.history_options import reading
 from sunglint.core import session
-from sunglint.serve._autoscaling import custom, journal
+from sunglint.serve._autoscaling import custom, journal, sender
 from sunglint.serve._control.launch import CONTROLLER_NAME, NAMESPACE
 from sunglint.serve._files.config import check_config
 from sunglint.serve._files.deploying import deploy_config
@@ -118,6 +118,7 @@ def explain(capsys):
 
 @pytest.fixture
 def on_each_engine(shared_session):
+    serve.start(proxy_location="Disabled")
     yield
     serve.shutdown()
 
@@ -138,14 +139,16 @@ def held(gate):
 
 
 @pytest.mark.usefixtures("on_each_engine")
-def test_a_backlog_wakes_several_replicas_which_go_when_it_has(held, gate, eventually):
-    gate = gate()
-    handle = deploy(held, gate, min_replicas=0, **AT_ONCE)
+def test_a_backlog_wakes_several_replicas_which_go_when_it_has(
+    shared_session, held, gate, eventually
+):
+    gate, most = gate(), 2 if shared_session == "ray" else 4  # Ray's processes are slow to start.
+    handle = deploy(held, gate, min_replicas=0, max_replicas=most, **AT_ONCE)
     assert has(0)()
     responses = [handle.remote() for _ in range(100)]
-    assert len(set(sunglint.get(gate.until.remote(20), timeout=90))) == 4
+    assert len(set(sunglint.get(gate.until.remote(5 * most), timeout=90))) == most
     gate.open.remote()
-    assert len({response.result() for response in responses}) == 4
+    assert len({response.result() for response in responses}) == most
     eventually(has(0))
 
 
@@ -178,6 +181,19 @@ def test_a_custom_policy_gets_custom_metrics_its_arguments_and_its_state(eventua
 
 @pytest.mark.usefixtures("no_serve_yet")
 class TestEmbedded:
+    def test_a_replica_of_a_deleted_application_still_wakes_what_it_calls(self, gate, eventually):
+        async def relaying(gate, handle):
+            await gate.enter.remote()
+            return await handle.remote()
+
+        gate, back = gate(), deploy(lambda: "awake", min_replicas=0)
+        response = deploy(relaying, name="front").remote(gate, back)
+        sunglint.get(gate.until.remote(1), timeout=60)
+        serve.delete("front", _blocking=False)
+        eventually(lambda: serve.status().applications["front"].status == "DELETING")
+        gate.open.remote()
+        assert response.result() == "awake"
+
     def test_ten_clients_bring_four_replicas_and_the_history_says_why(self, eventually, explain):
         async def slow():
             await asyncio.sleep(0.3)
@@ -235,6 +251,23 @@ class TestEmbedded:
         caller.flood.remote(deploy(held, gate, max_replicas=2, **AT_ONCE))
         eventually(has(2))
         sunglint.kill(caller)
+        eventually(has(1))
+
+    def test_the_queue_of_a_killed_replica_stops_counting(self, held, gate, eventually):
+        class Flooding:
+            def __call__(self, handle):
+                self.responses = [handle.remote() for _ in range(50)]
+                return os.getpid()
+
+            def lifelines(self):
+                return len(sender.current()._lifeline)
+
+        back = deploy(held, gate(), max_replicas=2, **AT_ONCE)
+        front = deploy(Flooding, name="front", max_replicas=1)
+        pid = front.remote(back).result()
+        eventually(has(2))
+        assert front.lifelines.remote().result() == 0  # On Ray, each would cost an actor.
+        os.kill(pid, signal.SIGKILL)
         eventually(has(1))
 
     def test_a_new_controller_hears_of_requests_that_began_before_it(self, held, gate, eventually):

@@ -86,7 +86,7 @@ class QueueMeter(Meter):
         self._unread = self._fewest_unread = self._unread_told = 0
         self._taken_at = monotonic()
         self._first_read_at: float | None = None
-        self._sender.add(self, needs_lifeline=True)
+        self._sender.add(self, is_router=True)
 
     @property
     def busy(self) -> bool:
@@ -138,7 +138,7 @@ class RunningMeter(Meter):
         self._finished = self._finished_told = 0
         self._stats: deque[tuple[float, dict[str, float]]] = deque(maxlen=_UNSENT_STATS)
         self._stats_problem: str | None = None
-        self._sender.add(self, needs_lifeline=False)
+        self._sender.add(self, is_router=False)
         self._stir()  # A replica that has said "none" is not one that has said nothing.
 
     def set(self, value: int) -> None:

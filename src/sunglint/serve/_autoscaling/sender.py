@@ -21,6 +21,7 @@ from sunglint.core.actor_handle import ActorHandle
 from sunglint.core.engine import Engine
 from sunglint.core.refs import ObjectRef
 from sunglint.exceptions import RayError
+from sunglint.serve import context
 from sunglint.serve._autoscaling.reports import Receipt, Report
 from sunglint.serve._control.launch import find_controller
 
@@ -48,7 +49,7 @@ class Sender:
         self._stirred: set[Meter] = set()
         self._news = threading.Event()
         self._ended = False
-        self._needs_lifeline = False
+        self._has_routers = self._was_given_up = False
         self._lifeline: list[ObjectRef[None]] = []
         self._controller: ActorHandle[Any] | None = None
         self._controller_life: str | None = None
@@ -59,10 +60,9 @@ class Sender:
                 target=self._run, args=[engine], name="serve-load", daemon=True
             ).start()
 
-    def add(self, meter: Meter, *, needs_lifeline: bool) -> None:
-        """The controller knows of a replica's end already, but not of a router's."""
+    def add(self, meter: Meter, *, is_router: bool) -> None:
         self._meters[meter] = 0
-        self._needs_lifeline |= needs_lifeline
+        self._has_routers |= is_router
 
     def stir(self, meter: Meter) -> None:
         self._stirred.add(meter)
@@ -83,9 +83,7 @@ class Sender:
     def _notice_new_controller(self) -> None:
         if self._attendance is None or not self._attendance.done():
             return
-        ended, self._attendance = self._attendance, None
-        if ended.cancelled() or ended.exception():
-            self._controller = None
+        self._attendance = self._controller = None
         self._restate()
 
     def _restate(self) -> None:
@@ -118,8 +116,12 @@ class Sender:
         self._controller = self._controller or find_controller(engine)
         if self._controller is None:
             return None
-        if self._needs_lifeline and not self._lifeline:
-            self._lifeline, self._attendance = [engine.lifeline()], None
+        if self._has_routers and not self._lifeline:
+            # The controller knows of a replica's end already, and a lifeline may cost a process.
+            if context._current is not None and not self._was_given_up:
+                report.replica = context._current.replica_tag
+            else:
+                self._lifeline, self._attendance = [engine.lifeline()], None
         if self._attendance is None:
             # Or a process that died right after its first report would count for ever.
             report.lifeline = self._lifeline
@@ -129,7 +131,7 @@ class Sender:
                 meter.gather()
         receipt: Receipt = answer.result(0)
         if receipt.taken_for_dead:
-            self._name, self._lifeline = uuid.uuid4().hex, []
+            self._name, self._lifeline, self._was_given_up = uuid.uuid4().hex, [], True
             self._restate()
             return None
         if receipt.life != self._controller_life:

@@ -32,6 +32,7 @@ class Autoscaler:
         self._customs: dict[str, list[CustomPolicy]] = {}
         self._lifelines: dict[str, asyncio.Task[None]] = {}
         self._attending: dict[str, asyncio.Event] = {}
+        self._alive: set[str] = set()
         self._replica_reporters: dict[str, str] = {}
         """By replica, since replicas have no lifelines: the views tell of their ends."""
 
@@ -67,11 +68,15 @@ class Autoscaler:
 
     def report(self, report: Report) -> Receipt:
         now, reporter, unknown = time.monotonic(), report.reporter, []
+        if report.replica in self._alive:
+            self._replica_reporters[report.replica] = reporter
+        elif report.replica is not None:
+            self._give_up(reporter)  # If it lives, as in a deleted deployment, it sends a lifeline.
         if not (is_dead := self._intake.is_dead(reporter)):
             self._watch(reporter, report.lifeline)
             offset = self._intake.offset(report, now)
             for load in report.loads:
-                if RUNNING in load.counts:
+                if RUNNING in load.counts and reporter not in self._lifelines:
                     self._replica_reporters[load.source] = reporter
                 scaler = self._scalers.get((load.app, load.deployment))
                 if scaler and scaler.load.take(load, reporter, report.number, offset, now):
@@ -116,6 +121,9 @@ class Autoscaler:
         with contextlib.suppress(RayError):
             await lifeline
         del self._lifelines[reporter]
+        self._give_up(reporter)
+
+    def _give_up(self, reporter: str) -> None:
         self._intake.bury(reporter)
         self._dismiss(reporter)
         for scaler in self._scalers.values():
@@ -123,9 +131,11 @@ class Autoscaler:
                 scaler.stir()
 
     def _dismiss_dead_replicas(self, views: Sequence[DeploymentView]) -> None:
-        alive = {each for view in views for each in (*view.ready, *view.starting, *view.leaving)}
-        for replica in self._replica_reporters.keys() - alive:
-            self._dismiss(self._replica_reporters.pop(replica))
+        self._alive = {
+            each for view in views for each in (*view.ready, *view.starting, *view.leaving)
+        }
+        for replica in self._replica_reporters.keys() - self._alive:
+            self._give_up(self._replica_reporters.pop(replica))
 
     def _dismiss(self, reporter: str) -> None:
         """End its pending call. If it lives, it will say everything again."""
