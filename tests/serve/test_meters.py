@@ -3,6 +3,7 @@
 import math
 import random
 from bisect import bisect
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,7 +13,7 @@ from sunglint.serve._autoscaling.default_rule import DefaultRule
 from sunglint.serve._autoscaling.load import DeploymentLoad
 from sunglint.serve._autoscaling.reports import QUEUED, RUNNING, UNREAD
 from sunglint.serve._autoscaling.series import StepSeries
-from sunglint.serve._autoscaling.stats import MOST_METRICS, usable_stats
+from sunglint.serve._autoscaling.stats import MOST_METRICS, ReplicaSignals, usable_stats
 from sunglint.serve._replay.simulation import Request, Setting, simulate
 from sunglint.serve.config import AutoscalingConfig
 
@@ -52,6 +53,13 @@ def test_a_report_holds_what_is_new_or_else_the_present_count(clock):
     second = meter.take()
     assert (first.counts, first.finished) == ({RUNNING: ([1, 2, 3], [1, 2, 1])}, 1)
     assert (second.counts, second.finished) == ({RUNNING: ([9], [1])}, 0)
+
+
+def test_a_replica_that_becomes_autoscaled_counts_the_calls_that_it_runs_already(clock):
+    server, code = SimpleNamespace(meter=None, running=3), SimpleNamespace(has=lambda name: False)
+    spec = SimpleNamespace(name="d", autoscaling_config=AutoscalingConfig())
+    ReplicaSignals("app", "r", server, code).apply(spec)
+    assert server.meter.take().counts == {RUNNING: ([0], [3])}
 
 
 def test_a_sent_call_counts_only_while_it_is_sure_to_be_unread(clock):

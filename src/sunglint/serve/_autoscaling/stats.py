@@ -51,6 +51,7 @@ class ReplicaSignals:
         self._period_s = sampling_period_s(spec.autoscaling_config)
         if self._server.meter is None:
             meter = self._server.meter = RunningMeter(self._app, spec.name, self._replica_id)
+            meter.set(self._server.running)
             if self._code.has(_HOOK):
                 self._sampling = spawn(self._keep_sampling(meter))
 
