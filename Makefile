@@ -49,6 +49,7 @@ soak: $(VENV)/installed
 	SUNGLINT_TEST_PIPELINES=5000 $(BIN)/pytest -m 'not ray' tests/data/test_random_pipelines.py
 	SUNGLINT_TEST_SEEDS=20 $(BIN)/pytest --timeout 3600 tests/data/test_checkpoint.py -k killed_again
 	SUNGLINT_TEST_RESUMES=1000 $(BIN)/pytest --timeout 3600 tests/data/test_resuming_campaign.py
+	SUNGLINT_SERVE_HISTORIES=5000 $(BIN)/pytest --timeout 3600 tests/serve/test_reconciler.py
 	SUNGLINT_TEST_CHANGES=50 SUNGLINT_TEST_REQUESTS=1000000 \
 		$(BIN)/pytest --timeout 3600 -s tests/serve/test_endurance.py
 
