@@ -139,8 +139,9 @@ class Sender:
                 self._restate()
             self._controller_life, self._attendance = receipt.life, None
         if self._attendance is None:
-            call = self._controller.attend_load.remote(self._name, receipt.life, self._lifeline)
-            self._attendance = call.future()
+            # Its failure is news enough, and Ray would warn of a retry when Serve shuts down.
+            attend = self._controller.attend_load.options(max_task_retries=0)
+            self._attendance = attend.remote(self._name, receipt.life, self._lifeline).future()
             self._attendance.add_done_callback(lambda _: self._news.set())
         return receipt
 
