@@ -121,7 +121,7 @@ def test_a_controller_that_is_ended_for_good_leaves_nothing_behind(web, port, mo
 
 
 PROGRAM = """
-import asyncio, pathlib, sys
+import asyncio, pathlib, select, signal, sys, threading, time
 import sunglint
 from sunglint import serve
 
@@ -138,10 +138,19 @@ class Slow:
     def __del__(self):
         (folder / "ended").touch()
 
+def say_when_blocking():
+    while signal.getsignal(signal.SIGTERM) is not signal.default_int_handler:
+        time.sleep(0.01)
+    (folder / "running").touch()
+
+threading.Thread(target=say_when_blocking, daemon=True).start()
 sunglint.init("local", num_cpus=1)
 serve.start(http_options={"port": port})
 serve.run(Slow.bind(), blocking=blocking)
-sys.stdin.read()
+(folder / "running").touch()
+# Python handles a signal that comes just before a blocking call only when that call returns.
+while not select.select([sys.stdin], [], [], 0.1)[0]:
+    pass
 """
 
 
@@ -160,7 +169,8 @@ def test_accepted_requests_finish_when_the_program_ends(
     command = [sys.executable, "-c", PROGRAM, str(port), tmp_path, str(blocking)]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as program, ThreadPoolExecutor() as pool:
         try:
-            eventually(lambda: "default" in (routes() or ""))
+            eventually((tmp_path / "running").exists)
+            assert "default" in routes()
             accepted = pool.submit(client.get, "/")
             eventually((tmp_path / "entered").exists)
             if signalled:
