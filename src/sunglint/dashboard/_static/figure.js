@@ -1,0 +1,125 @@
+// The element that holds a chart. It fetches Plotly when first needed, and keeps the reader's zoom.
+
+import { h, patch } from "./dom.js";
+import { count } from "./format.js";
+import { note, table } from "./parts.js";
+import { chartTheme, themeChanges } from "./theme.js";
+
+const MOST_ROWS = 500;
+const CONFIG = { displayModeBar: false, showTips: false, doubleClick: "reset" };
+
+let plotly = null;
+
+function loadPlotly() {
+  plotly ??= new Promise((resolve, reject) => {
+    const script = h("script", { src: "static/plotly.min.js" });
+    script.onload = () => resolve(window.Plotly);
+    script.onerror = () => {
+      plotly = null;
+      reject(new Error("Plotly did not load. Is the dashboard still running?"));
+    };
+    document.head.append(script);
+  });
+  return plotly;
+}
+
+/** `plot(theme)` gives Plotly's data and layout. `columns` and `rows()` say the same in text. */
+export function figure(content) {
+  if (content.isEmpty) return note(`${content.label}: nothing to draw yet.`);
+  return Object.assign(h("chart-figure", { "data-key": content.label }), { content });
+}
+
+class ChartFigure extends HTMLElement {
+  #plot = h("div", { class: "plot", role: "img" });
+  #text = h("div");
+  #details = h("details", {}, h("summary", {}, "Show as table"), this.#text);
+  #reset = h("button", { type: "button", class: "reset", hidden: true }, "Reset zoom");
+  #resizes = new ResizeObserver(() => this.#draw());
+  #redraw = () => this.#draw();
+  #zooms = 0;
+  #isHeld = false;
+  #isWired = false;
+
+  connectedCallback() {
+    this.setAttribute("aria-busy", "true");
+    this.replaceChildren(this.#plot, this.#reset, this.#details);
+    this.#details.ontoggle = () => this.#tabulate();
+    this.#reset.onclick = () => this.#unzoom();
+    this.#plot.onpointerdown = () => this.#hold();
+    this.#plot.style.height = `${this.content.height}px`;
+    this.#resizes.observe(this.#plot);
+    themeChanges.addEventListener("change", this.#redraw);
+  }
+
+  disconnectedCallback() {
+    this.#resizes.disconnect();
+    themeChanges.removeEventListener("change", this.#redraw);
+    window.Plotly?.purge(this.#plot);
+    this.#isWired = false;
+  }
+
+  adopt(fresh) {
+    this.content = fresh.content;
+    this.#plot.style.height = `${this.content.height}px`;
+    this.#tabulate();
+    this.#draw();
+  }
+
+  async #draw() {
+    try {
+      const Plotly = await loadPlotly();
+      if (!this.isConnected || this.#isHeld) return;
+      const { data, layout } = this.content.plot(chartTheme());
+      const size = { width: this.#plot.clientWidth, height: this.content.height };
+      this.#plot.ariaLabel = this.content.label;
+      await Plotly.react(this.#plot, data, { ...layout, ...size, uirevision: `zoom ${this.#zooms}` }, CONFIG);
+      if (this.isConnected && !this.#isWired) this.#wire();
+    } catch (error) {
+      if (!this.isConnected) return;
+      console.error(error);
+      this.#details.open = true;
+      this.#plot.style.height = "0";
+    }
+    this.removeAttribute("aria-busy");
+  }
+
+  #wire() {
+    this.#isWired = true;
+    this.#plot.on("plotly_click", ({ points }) => {
+      if (points[0].customdata) location.hash = points[0].customdata;
+    });
+    this.#plot.on("plotly_relayout", (change) => {
+      this.#reset.hidden = !Object.keys(change).some((key) => key.includes(".range["));
+    });
+  }
+
+  /** Drawing in the middle of a drag would end it. */
+  #hold() {
+    this.#isHeld = true;
+    const held = new AbortController();
+    const release = () => {
+      held.abort();
+      this.#isHeld = false;
+    };
+    for (const end of ["pointerup", "pointercancel"]) addEventListener(end, release, { signal: held.signal });
+  }
+
+  #unzoom() {
+    this.#zooms += 1;
+    this.#reset.hidden = true;
+    this.#draw();
+  }
+
+  #tabulate() {
+    if (!this.#details.open) return;
+    const rows = this.content.rows();
+    const columns = this.content.columns.map((label, index) => ({ label, cell: (row) => row[index] }));
+    patch(
+      this.#text,
+      table(this.content.label, columns, rows.slice(0, MOST_ROWS)),
+      rows.length > MOST_ROWS && note(`The first ${MOST_ROWS} of ${count(rows.length)} rows.`),
+    );
+  }
+}
+
+customElements.define("chart-figure", ChartFigure);

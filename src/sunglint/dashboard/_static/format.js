@@ -1,0 +1,68 @@
+// Numbers, times and states as people read them. A missing value is a dash.
+
+export const MISSING = "–";
+
+const orMissing = (format) => (value) => (value === null || value === undefined ? MISSING : format(value));
+const pad = (value, width = 2) => String(value).padStart(width, "0");
+const digits = (value, most) => value.toLocaleString("en-US", { maximumSignificantDigits: most });
+
+export const count = orMissing((value) => Math.round(value).toLocaleString("en-US"));
+
+export const number = orMissing((value) => {
+  if (typeof value !== "number") return String(value);
+  if (value !== 0 && Math.abs(value) < 1e-4) return value.toExponential(2);
+  return Math.abs(value) >= 1000 ? count(value) : digits(value, 4);
+});
+
+export const percent = orMissing((share) => `${digits(share * 100, 3)}%`);
+
+export const duration = orMissing((ms) => {
+  if (ms < 999.5) return `${digits(ms, 3)} ms`;
+  if (ms < 59_950) return `${digits(ms / 1000, 3)} s`;
+  const seconds = Math.round(ms / 1000);
+  const minutes = Math.floor(seconds / 60);
+  const hours = Math.floor(minutes / 60);
+  if (hours === 0) return `${minutes} min ${seconds % 60} s`;
+  return hours < 48 ? `${hours} h ${minutes % 60} min` : `${Math.floor(hours / 24)} d ${hours % 24} h`;
+});
+
+export const bytes = orMissing((size) => {
+  const units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
+  let power = 0;
+  while (size / 1024 ** power >= 999.5 && power < units.length - 1) power += 1;
+  return `${digits(size / 1024 ** power, 3)} ${units[power]}`;
+});
+
+/** The local time of day, to the millisecond. */
+export const clock = orMissing((ms) => {
+  const at = new Date(ms);
+  const time = [at.getHours(), at.getMinutes(), at.getSeconds()].map((part) => pad(part));
+  return `${time.join(":")}.${pad(at.getMilliseconds(), 3)}`;
+});
+
+/** The local date and time, to the second. */
+export const moment = orMissing((ms) => {
+  const at = new Date(ms);
+  return `${at.getFullYear()}-${pad(at.getMonth() + 1)}-${pad(at.getDate())} ${clock(ms).slice(0, 8)}`;
+});
+
+/** "WORKER_DIED" as "Worker died". */
+export const words = orMissing((name) => {
+  const text = name.replace(/([a-z])([A-Z])/g, "$1 $2").replaceAll("_", " ").toLowerCase();
+  return text.charAt(0).toUpperCase() + text.slice(1);
+});
+
+export function plural(total, noun) {
+  return `${count(total)} ${noun}${total === 1 ? "" : "s"}`;
+}
+
+/** An amount of a resource: memory is in bytes, and the rest are plain numbers. */
+export function amount(resource, value) {
+  return resource.endsWith("memory") ? bytes(value) : number(value);
+}
+
+/** An object as "key=value, key=value", or null if it has no entries. */
+export function pairs(object) {
+  const text = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+  return Object.entries(object ?? {}).map(([key, value]) => `${key}=${text(value)}`).join(", ") || null;
+}
