@@ -46,14 +46,19 @@ export function chart({ label, x = {}, y = {}, y2, series, markers = [], stacked
   });
 }
 
-/** Bars in lanes. A span is `{lane, start, end, name, text, tone, href}`. */
-export function timeline({ label, laneTitle, spans, markers = [] }) {
+/**
+ * Bars in lanes. A span is `{lane, start, end, name, text, tone, href}`. With `zoomLink(range)`,
+ * a zoom goes to that address, whose page passes the `range` back with the spans inside it.
+ */
+export function timeline({ label, laneTitle, spans, markers = [], range, zoomLink }) {
   const lanes = new Map([...new Set(spans.map((span) => span.lane))].map((lane, index) => [lane, index]));
   const say = (span) => `${clock(span.start)} to ${clock(span.end)}, ${duration(span.end - span.start)}`;
   return figure({
     label,
     height: 110 + LANE_HEIGHT * Math.min(lanes.size, 40),
     isEmpty: spans.length === 0,
+    range,
+    zoomLink,
     columns: [laneTitle ?? "Lane", "What", "Start", "Duration", "Detail"],
     rows: () =>
       spans.map((span) => [span.lane, span.name, clock(span.start), duration(span.end - span.start), span.text]),
@@ -84,7 +89,7 @@ export function timeline({ label, laneTitle, spans, markers = [] }) {
           ...marks.layout,
           showlegend: true,
           barmode: "overlay",
-          xaxis: axis({ time: true }, theme),
+          xaxis: { ...axis({ time: true }, theme), ...(range && { range: range.map(localTime) }) },
           yaxis: {
             ...axis({ title: laneTitle }, theme),
             domain: marks.below,

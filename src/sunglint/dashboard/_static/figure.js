@@ -6,7 +6,7 @@ import { note, table } from "./parts.js";
 import { chartTheme, themeChanges } from "./theme.js";
 
 const MOST_ROWS = 500;
-const CONFIG = { displayModeBar: false, showTips: false, doubleClick: "reset" };
+const CONFIG = { displayModeBar: false, showTips: false, doubleClick: "autosize" };
 
 let plotly = null;
 
@@ -72,7 +72,8 @@ class ChartFigure extends HTMLElement {
       const { data, layout } = this.content.plot(chartTheme());
       const size = { width: this.#plot.clientWidth, height: this.content.height };
       this.#plot.ariaLabel = this.content.label;
-      await Plotly.react(this.#plot, data, { ...layout, ...size, uirevision: `zoom ${this.#zooms}` }, CONFIG);
+      const uirevision = `${this.#zooms} ${this.content.range}`; // The zoom lasts while this does.
+      await Plotly.react(this.#plot, data, { ...layout, ...size, uirevision }, CONFIG);
       if (this.isConnected && !this.#isWired) this.#wire();
     } catch (error) {
       if (!this.isConnected) return;
@@ -88,9 +89,17 @@ class ChartFigure extends HTMLElement {
     this.#plot.on("plotly_click", ({ points }) => {
       if (points[0].customdata) location.hash = points[0].customdata;
     });
-    this.#plot.on("plotly_relayout", (change) => {
-      this.#reset.hidden = !Object.keys(change).some((key) => key.includes(".range["));
-    });
+    this.#plot.on("plotly_relayout", (change) => this.#zoomed(change));
+  }
+
+  #zoomed(change) {
+    const isZoomed = Object.keys(change).some((key) => key.includes(".range["));
+    if (!this.content.zoomLink) {
+      this.#reset.hidden = !isZoomed;
+      return;
+    }
+    const range = this.#plot.layout.xaxis.range.map((time) => Date.parse(time.replace(" ", "T")));
+    location.hash = this.content.zoomLink(isZoomed ? range : null);
   }
 
   /** Drawing in the middle of a drag would end it. */

@@ -27,6 +27,11 @@ export function note(...children) {
   return h("p", { class: "note" }, children);
 }
 
+/** Something that the reader must not miss, such as that rows are lacking. */
+export function notice(...children) {
+  return h("p", { class: "notice", "data-key": "notice" }, children);
+}
+
 export function empty(title, ...children) {
   return h("div", { class: "empty", "data-key": "empty" }, h("h2", {}, title), h("div", {}, children));
 }
