@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import sunglint
 from sunglint import serve
 from sunglint.core import session
-from sunglint.serve._telemetry import definitions
+from sunglint.metrics.definitions import serve as definitions
 from sunglint.serve.exceptions import RayServeException
 
 FREE = {"ray_actor_options": {"num_cpus": 0}}

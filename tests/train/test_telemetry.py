@@ -14,9 +14,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import sunglint
 from sunglint import train
+from sunglint.metrics.definitions import train as definitions
 from sunglint.train._faults import Fault, FaultKind
 from sunglint.train._scaling.preemption import PreemptionError, PreemptionInfo
-from sunglint.train._telemetry import definitions
 from sunglint.train._telemetry.instruments import EnumGauge, Level, Tally, Timer
 from sunglint.train._telemetry.measuring import restart_cause
 from sunglint.train._telemetry.progress import Progress

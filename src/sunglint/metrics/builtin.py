@@ -19,19 +19,9 @@ from sunglint.history.events import (
     hex_id,
 )
 from sunglint.history.wire import Dropped
-from sunglint.metrics.samples import Family, Labels
-
-GAUGES = {
-    "ray_tasks": "Task attempts by state. FINISHED and FAILED only rise.",
-    "ray_actors": "Actors by state.",
-    "ray_placement_groups": "Placement groups by state.",
-    "ray_cluster_active_nodes": "Nodes that are alive.",
-    "ray_resources": "Each live node's resources, USED and AVAILABLE.",
-    "ray_object_store_memory": "Bytes of objects, in shared memory (MMAP_SHM) and SPILLED.",
-    "ray_object_store_used_memory": "Bytes of objects in shared memory.",
-    "ray_object_store_available_memory": "Bytes left in the object store.",
-    "ray_object_store_num_local_objects": "Objects in the object store.",
-}
+from sunglint.metrics.definition import Definition
+from sunglint.metrics.definitions import core as metric
+from sunglint.metrics.samples import Family, Labels, family_of
 
 _RECENT_ENDS = 50_000
 """How many ended attempts are remembered, to know a late or repeated snapshot for what it is."""
@@ -39,6 +29,7 @@ _RECENT_ENDS = 50_000
 _Key = tuple[Id, int]
 _Kind = tuple[Id, str, bool]
 """A definition, a state, and whether the attempt is a retry."""
+_Measurement = tuple[Definition, dict[str, str], float]
 
 
 class Builtin:
@@ -83,19 +74,15 @@ class Builtin:
             self._tasks[definition_id, state, False] += count
 
     def families(self) -> Iterator[Family]:
-        values: dict[str, dict[Labels, float]] = {name: defaultdict(float) for name in GAUGES}
-        for name, labels, value in self._measurements():
-            values[name][tuple(labels.items())] += value
-        for name, description in GAUGES.items():
-            samples = [("", labels, value) for labels, value in values[name].items()]
-            yield Family(name, "gauge", description, samples)
-        for outcome in FeedCounters.__struct_fields__:
-            yield Family(
-                f"sunglint_history_events_{outcome}",
-                "counter",
-                f"Events {outcome} by the history.",
-                [("_total", (), getattr(self._history, outcome))],
-            )
+        values: dict[Definition, dict[Labels, float]] = {
+            gauge: defaultdict(float) for gauge in metric.GAUGES
+        }
+        for gauge, tags, value in self._measurements():
+            values[gauge][tuple((key, tags[key]) for key in gauge.tag_keys)] += value
+        values[metric.EVENTS_RECEIVED] = {(): self._history.received}
+        values[metric.EVENTS_STORED] = {(): self._history.stored}
+        values[metric.EVENTS_DROPPED] = {(): self._history.dropped}
+        return (family_of(*each) for each in values.items())
 
     def _add_attempt(self, attempt: TaskAttempt) -> None:
         key = (attempt.task_id, attempt.attempt_number)
@@ -112,37 +99,35 @@ class Builtin:
         if len(self._ended) >= _RECENT_ENDS:
             self._ended_before, self._ended = self._ended, set()
 
-    def _measurements(self) -> Iterable[tuple[str, dict[str, str], float]]:
+    def _measurements(self) -> Iterable[_Measurement]:
         for (definition_id, state, is_retry), count in self._tasks.items():
             # An attempt that has outrun its definition is shown once that arrives.
             if definition := self._definitions.get(definition_id):
                 labels = {"Name": definition[0], "JobId": definition[1], "State": state}
                 labels["IsRetry"] = str(int(is_retry))
                 labels["Source"] = "executor" if state.startswith("RUNNING") else "owner"
-                yield "ray_tasks", labels, count
+                yield metric.TASKS, labels, count
         for actor in self._actors.values():
             labels = {"Name": actor.class_name, "JobId": hex_id(actor.job_id), "Source": "gcs"}
-            yield "ray_actors", {**labels, "State": actor.state}, 1
+            yield metric.ACTORS, {**labels, "State": actor.state}, 1
         for group in self._groups.values():
-            yield "ray_placement_groups", {"State": group.state}, 1
+            yield metric.PLACEMENT_GROUPS, {"State": group.state}, 1
         for node in self._nodes.values():
-            yield "ray_cluster_active_nodes", {}, node.state != "DEAD"
+            yield metric.NODES, {}, node.state != "DEAD"
             if node.state != "DEAD" and (usage := self._usage.get(node.node_id)):
                 yield from _node_measurements(node, usage)
 
 
-def _node_measurements(
-    node: NodeState, usage: NodeUsage
-) -> Iterator[tuple[str, dict[str, str], float]]:
+def _node_measurements(node: NodeState, usage: NodeUsage) -> Iterator[_Measurement]:
     where = {"NodeId": hex_id(node.node_id), "NodeAddress": node.node_ip}
     for name, total in node.resources_total.items():
         free = usage.resources_available.get(name, 0.0)
-        yield "ray_resources", {**where, "Name": name, "State": "AVAILABLE"}, free
-        yield "ray_resources", {**where, "Name": name, "State": "USED"}, round(total - free, 4)
+        yield metric.RESOURCES, {**where, "Name": name, "State": "AVAILABLE"}, free
+        yield metric.RESOURCES, {**where, "Name": name, "State": "USED"}, round(total - free, 4)
     used = usage.object_store_bytes
-    yield "ray_object_store_memory", {**where, "Location": "MMAP_SHM"}, used
-    yield "ray_object_store_memory", {**where, "Location": "SPILLED"}, usage.spilled_bytes
-    yield "ray_object_store_used_memory", where, used
+    yield metric.STORE_MEMORY, {**where, "Location": "MMAP_SHM"}, used
+    yield metric.STORE_MEMORY, {**where, "Location": "SPILLED"}, usage.spilled_bytes
+    yield metric.STORE_USED, where, used
     room = max(0, node.resources_total.get("object_store_memory", 0) - used)
-    yield "ray_object_store_available_memory", where, room
-    yield "ray_object_store_num_local_objects", where, usage.object_count
+    yield metric.STORE_AVAILABLE, where, room
+    yield metric.STORE_OBJECTS, where, usage.object_count

@@ -27,10 +27,11 @@ from prometheus_client.registry import Collector
 
 from sunglint.history import wire
 from sunglint.history.events import TaskAttempt
-from sunglint.metrics.builtin import GAUGES, Builtin
+from sunglint.metrics.builtin import Builtin
+from sunglint.metrics.definitions.core import GAUGES, METRICS_REFUSED, SESSION
 from sunglint.metrics.launch import TOKEN_VARIABLE
 from sunglint.metrics.reported import Reported
-from sunglint.metrics.samples import Family
+from sunglint.metrics.samples import family_of
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -41,7 +42,7 @@ class SessionMetrics(Collector):
     def __init__(self, session_name: str) -> None:
         self._session_name = session_name
         self._builtin = Builtin()
-        self._reported = Reported(GAUGES.keys())
+        self._reported = Reported({gauge.family_name for gauge in GAUGES})
         self._lock = threading.Lock()
 
     def add(self, message: wire.Message) -> None:
@@ -56,17 +57,12 @@ class SessionMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         with self._lock:
-            refused = Family(
-                "sunglint_metrics_refused",
-                "counter",
-                "Reports that clashed with another metric, or came past the limit on series.",
-                [("_total", (), self._reported.refused)],
-            )
+            refused = family_of(METRICS_REFUSED, {(): self._reported.refused})
             families = [*self._builtin.families(), refused, *self._reported.families()]
         for family in families:
             metric = Metric(family.name, family.description, family.kind)
             for suffix, labels, value in family.samples:
-                all_labels = {**dict(labels), "SessionName": self._session_name}
+                all_labels = {**dict(labels), SESSION: self._session_name}
                 metric.add_sample(family.name + suffix, all_labels, value)
             yield metric
 

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from msgspec import Struct
+
+from sunglint.metrics.definition import Definition
 
 Labels = tuple[tuple[str, str], ...]
 
@@ -15,3 +19,10 @@ class Family(Struct):
     description: str
     samples: list[tuple[str, Labels, float]]
     """Each is a suffix to the name, labels and a value."""
+
+
+def family_of(definition: Definition, values: Mapping[Labels, float]) -> Family:
+    """For a counter or a gauge."""
+    suffix = definition.exported_name.removeprefix(definition.family_name)
+    samples = [(suffix, labels, value) for labels, value in values.items()]
+    return Family(definition.family_name, definition.kind, definition.description, samples)

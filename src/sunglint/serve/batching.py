@@ -10,12 +10,12 @@ import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
+from sunglint.metrics.definitions import serve as definitions
 from sunglint.serve import context
 from sunglint.serve._replica.batch_plan import Limits
 from sunglint.serve._replica.batch_queue import BatchedCall, BatchQueue
 from sunglint.serve._replica.scope import is_method_call
 from sunglint.serve._routing.request_context import RequestContext, current_request
-from sunglint.serve._telemetry import definitions
 from sunglint.serve._telemetry.measure import is_exported, measure
 
 __all__ = ["batch"]

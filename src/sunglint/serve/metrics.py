@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TypeVar
 
+from sunglint.metrics.definitions.serve import REPLICA
 from sunglint.serve import context
 from sunglint.serve._routing.request_context import current_request
-from sunglint.serve._telemetry.definitions import REPLICA
 from sunglint.util import metrics
 
 __all__ = ["Counter", "Gauge", "Histogram"]

@@ -1,4 +1,4 @@
-"""Data's Prometheus metrics. Series go by a dataset's name, so that epochs add no new ones."""
+"""Turns an execution's figures into Data's Prometheus metrics."""
 
 from __future__ import annotations
 
@@ -7,25 +7,20 @@ from collections import Counter
 from typing import NamedTuple
 
 from sunglint.data._execution.figures import ExecutionFigures
-from sunglint.metrics.definition import Definition
+from sunglint.metrics.definitions import data as metric
 from sunglint.util import metrics
 
-_TAGS = ("dataset", "operator")
-
 BY_FIGURE = {
-    figure: Definition(f"data_{name}", kind, unit, description, _TAGS)  # type: ignore[arg-type]
-    for figure, name, kind, unit, description in [
-        ("rows_in", "input_rows", "counter", "count", "Rows that an operator has taken."),
-        ("rows_out", "output_rows", "counter", "count", "Rows that an operator has given."),
-        ("bytes_out", "output_bytes", "counter", "bytes", "Bytes that an operator has given."),
-        ("tasks_done", "tasks_finished", "counter", "count", "An operator's finished tasks."),
-        ("retries", "task_retries", "counter", "count", "Inputs that were tried again."),
-        ("busy_s", "busy_seconds", "counter", "seconds", "Time in an operator's finished tasks."),
-        ("held_back_s", "held_back_seconds", "counter", "seconds", "Time waiting for a reader."),
-        ("tasks_in_flight", "tasks_in_flight", "gauge", "count", "Tasks submitted and unfinished."),
-        ("actors", "actors", "gauge", "count", "The size of an operator's pool."),
-        ("held_bytes", "current_bytes", "gauge", "bytes", "Output that has not been taken yet."),
-    ]
+    "rows_in": metric.ROWS_IN,
+    "rows_out": metric.ROWS_OUT,
+    "bytes_out": metric.BYTES_OUT,
+    "tasks_done": metric.TASKS_DONE,
+    "retries": metric.RETRIES,
+    "busy_s": metric.BUSY_TIME,
+    "held_back_s": metric.HELD_BACK_TIME,
+    "tasks_in_flight": metric.TASKS_IN_FLIGHT,
+    "actors": metric.ACTORS,
+    "held_bytes": metric.HELD_BYTES,
 }
 """Keyed by the field of `OperatorFigures` that each one follows."""
 
@@ -69,7 +64,7 @@ class Exporter:
 
 def _export(series: _Series, change: float) -> None:
     instrument = _INSTRUMENTS[series.figure]
-    tags = {"dataset": series.dataset, "operator": series.operator}
+    tags = {metric.DATASET: series.dataset, metric.OPERATOR: series.operator}
     if isinstance(instrument, metrics.Gauge):
         with _levels_lock:
             if level := _levels.pop(series, 0) + change:

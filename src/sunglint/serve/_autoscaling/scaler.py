@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from sunglint.metrics.definitions import serve as definitions
 from sunglint.serve._autoscaling import journal
 from sunglint.serve._autoscaling.config import AutoscalingConfig, AutoscalingPolicy, bounded
 from sunglint.serve._autoscaling.decision import Decision, Observation
@@ -21,7 +22,6 @@ from sunglint.serve._autoscaling.policy import Proposals, history_needed_s, poli
 from sunglint.serve._autoscaling.policy_host import Facts, Verdict
 from sunglint.serve._control.view import DeploymentView
 from sunglint.serve._ids import DeploymentID
-from sunglint.serve._telemetry import definitions
 from sunglint.serve._telemetry.measure import is_exported, measure
 
 logger = logging.getLogger("sunglint.serve")
@@ -210,6 +210,7 @@ class Scaler:
         for gauge, value in (
             (definitions.AUTOSCALING_TARGET_REPLICAS, target),
             (definitions.AUTOSCALING_DESIRED_REPLICAS, wanted),
+            (definitions.AUTOSCALING_MAX_REPLICAS, self.config.max_replicas),
             (definitions.AUTOSCALING_TOTAL_REQUESTS, ongoing),
             (definitions.AUTOSCALING_TARGET_ONGOING_REQUESTS, self.config.target_ongoing_requests),
         ):

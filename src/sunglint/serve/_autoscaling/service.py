@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from sunglint.core import session
 from sunglint.core.refs import ObjectRef
 from sunglint.exceptions import RayError
+from sunglint.metrics.definitions import serve as definitions
 from sunglint.serve._autoscaling.custom import CustomPolicy
 from sunglint.serve._autoscaling.intake import Intake
 from sunglint.serve._autoscaling.reports import RUNNING, Receipt, Report
 from sunglint.serve._autoscaling.scaler import Record, Scale, Scaler
 from sunglint.serve._control.view import DeploymentView
 from sunglint.serve._routing.loop_thread import spawn
-from sunglint.serve._telemetry import definitions
 from sunglint.serve._telemetry.measure import is_exported, measure
 
 

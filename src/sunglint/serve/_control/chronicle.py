@@ -10,9 +10,9 @@ from typing import Any
 
 from sunglint.core.engine import Engine
 from sunglint.history.events import LibraryEvent
+from sunglint.metrics.definitions import serve as definitions
 from sunglint.serve._control.messages import Record
 from sunglint.serve._control.view import DeploymentView
-from sunglint.serve._telemetry import definitions
 from sunglint.serve._telemetry.measure import measure
 
 logger = logging.getLogger("sunglint.serve")

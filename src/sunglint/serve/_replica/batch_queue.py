@@ -12,11 +12,11 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
+from sunglint.metrics.definitions import serve as definitions
 from sunglint.serve import context
 from sunglint.serve._replica import scope
 from sunglint.serve._replica.batch_plan import Batch, BatchPlan, Limits
 from sunglint.serve._routing.loop_thread import spawn
-from sunglint.serve._telemetry import definitions
 from sunglint.serve._telemetry.measure import is_exported, measure
 from sunglint.serve.exceptions import RayServeException
 

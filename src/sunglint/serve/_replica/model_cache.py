@@ -13,12 +13,12 @@ from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
 
+from sunglint.metrics.definitions import serve as definitions
 from sunglint.serve import context
 from sunglint.serve._replica import scope
 from sunglint.serve._replica.destructor import destroy
 from sunglint.serve._routing.loop_thread import spawn
 from sunglint.serve._routing.request_context import current_request
-from sunglint.serve._telemetry import definitions
 from sunglint.serve._telemetry.measure import measure
 from sunglint.serve.exceptions import RayServeException
 

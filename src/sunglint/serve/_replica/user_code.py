@@ -18,6 +18,7 @@ from sunglint.core.remote_errors import task_error
 from sunglint.core.spelling import suggestion
 from sunglint.exceptions import RayTaskError
 from sunglint.metrics.definition import Definition
+from sunglint.metrics.definitions import serve as definitions
 from sunglint.serve import _hosting, context
 from sunglint.serve._definition.specs import DeploymentSpec
 from sunglint.serve._ids import DeploymentID, ReplicaID, ReplicaRank
@@ -25,7 +26,6 @@ from sunglint.serve._replica import scope
 from sunglint.serve._replica.destructor import destroy
 from sunglint.serve._replica.model_cache import models
 from sunglint.serve._replica.threads import in_thread, iterate_in_thread
-from sunglint.serve._telemetry import definitions
 from sunglint.serve._telemetry.measure import measure
 from sunglint.serve._telemetry.replica import ReplicaTelemetry
 

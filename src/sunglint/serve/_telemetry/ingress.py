@@ -7,9 +7,10 @@ from time import perf_counter
 
 from sunglint.core import session
 from sunglint.core.cluster import get_node_ip_address
+from sunglint.metrics.definitions import serve as definitions
 from sunglint.metrics.reporter import flush_all
 from sunglint.serve._definition.settings import LoggingConfig
-from sunglint.serve._telemetry import definitions, logs
+from sunglint.serve._telemetry import logs, traffic
 from sunglint.serve._telemetry.deferred import Deferred
 from sunglint.serve._telemetry.log_lines import Access
 from sunglint.serve._telemetry.measure import is_exported, measure, measure_all
@@ -61,6 +62,7 @@ class IngressTelemetry:
         """For a process that is about to be killed."""
         self._report()
         flush_all()
+        traffic.flush_all()
 
     def _report(self) -> bool:
         ended, self._ended = self._ended, []

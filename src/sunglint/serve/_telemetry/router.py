@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from sunglint.core import session
-from sunglint.serve._telemetry import definitions
+from sunglint.metrics.definitions import serve as definitions
 from sunglint.serve._telemetry.deferred import Deferred
 from sunglint.serve._telemetry.measure import is_exported, measure
 

@@ -1,4 +1,4 @@
-"""Train's metrics: their definitions, their types, and the callbacks that measure them."""
+"""Train's metrics: their types, and the callbacks that measure them."""
 
 from sunglint.train._telemetry.measuring import callbacks
 

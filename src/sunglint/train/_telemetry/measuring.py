@@ -9,9 +9,9 @@ from typing import Any
 
 from sunglint.core import session
 from sunglint.metrics.definition import Definition
+from sunglint.metrics.definitions import train as metric
 from sunglint.train._hooks.manager import BuiltInCallback
 from sunglint.train._scaling.preemption import PreemptionError
-from sunglint.train._telemetry import definitions as metric
 from sunglint.train._telemetry.instruments import EnumGauge, Level, Tally, Timer
 from sunglint.train._telemetry.progress import Progress
 from sunglint.train._worker.context import get_context
@@ -83,9 +83,9 @@ class ControllerMetrics(BuiltInCallback, WorkerGroupCallback):
 def restart_cause(stay: TrainControllerState) -> str | None:
     """Why an attempt follows this state, unless it is the first."""
     if stay.state is State.RESIZING:
-        return "resize"
+        return metric.RESIZE
     if isinstance(stay.training_failed_error, PreemptionError):
-        return "preemption"
+        return metric.PREEMPTION
     return None if stay.fault is None else stay.fault.kind.value
 
 

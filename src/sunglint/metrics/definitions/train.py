@@ -12,6 +12,15 @@ CAUSE = "ray_train_restart_cause"
 RANK = "ray_train_worker_world_rank"
 ACTOR_ID = "ray_train_worker_actor_id"
 
+LIVE_STATES = (
+    *("INITIALIZING", "SCHEDULING", "RESCHEDULING", "RUNNING"),
+    *("PREEMPTING", "RESTARTING", "RESIZING", "SHUTTING_DOWN"),
+)
+"""The values of `STATE` that a run has before it ends."""
+PREEMPTION = "preemption"
+RESIZE = "resize"
+"""The two values of `CAUSE` that are not the kind of a fault."""
+
 _RUN = (RUN_NAME, RUN_ID)
 _WORKER = (*_RUN, RANK, ACTOR_ID)
 

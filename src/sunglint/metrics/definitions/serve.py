@@ -172,6 +172,9 @@ AUTOSCALING_TARGET_REPLICAS = _gauge(
 AUTOSCALING_DESIRED_REPLICAS = _gauge(
     "autoscaling_desired_replicas", "What the policy wants, before delays and bounds.", DEPLOYMENT
 )
+AUTOSCALING_MAX_REPLICAS = _gauge(
+    "autoscaling_max_replicas", "The most replicas allowed. Ray lacks this one.", DEPLOYMENT
+)
 AUTOSCALING_TOTAL_REQUESTS = _gauge(
     "autoscaling_total_requests", "Queued and running calls, as the policy saw them.", DEPLOYMENT
 )
