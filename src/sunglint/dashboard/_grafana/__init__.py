@@ -1,0 +1,1 @@
+"""Files for Prometheus and Grafana, worked out from the definitions of the metrics."""
