@@ -17,6 +17,7 @@ COMMANDS = {
     "start": "sessions_live:start",
     "stop": "sessions_live:stop",
     "status": "status:status",
+    "dashboard": "dashboard:dashboard",
     "list": "history:list_rows",
     "get": "history:get",
     "summary": "history:summary",
@@ -24,6 +25,7 @@ COMMANDS = {
     "logs": "logs:logs",
     "timeline": "history:timeline",
     "sessions": "sessions_past:sessions",
+    "metrics": "metrics:metrics",
     "train": "train:train",
     "serve": "serve:serve",
 }

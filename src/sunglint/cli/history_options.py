@@ -14,7 +14,7 @@ import typer
 from sunglint.cli.errors import BAD_USAGE, CommandError
 from sunglint.cli.output import Format, note, printable
 from sunglint.exceptions import RayError
-from sunglint.history.query import Filter
+from sunglint.history import query
 from sunglint.history.resources import OBJECTS, RESOURCES, Resource
 
 if TYPE_CHECKING:
@@ -33,7 +33,6 @@ SessionOption = Annotated[
 FormatOption = Annotated[Format, typer.Option("--format", case_sensitive=False)]
 TimeoutOption = Annotated[float, typer.Option(min=0.001, help="The most seconds to take.")]
 
-_FILTER = re.compile(r"\s*(\w+)\s*(!=|<=|>=|\*=|=|<|>|[^\w\s]+)(.*)", re.DOTALL)
 _SYNC_S = 5.0
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
@@ -100,19 +99,11 @@ def resource_named(text: str, among: tuple[str, ...] = tuple(RESOURCES)) -> Reso
     return RESOURCES[name]
 
 
-def parse_filter(text: str, resource: Resource) -> Filter:
-    if not (match := _FILTER.fullmatch(text)):
-        raise CommandError(
-            f"A filter is a column, an operator and a value, such as state=FAILED, not {text!r}. "
-            "The operators are =, !=, *= (contains), <, <=, > and >=.",
-            BAD_USAGE,
-        )
-    column, operator, value = match.groups()
-    is_text = any(each.name == column and each.kind == "text" for each in resource.columns())
-    if not is_text and value.startswith(("=", "~")):
-        # Only text can begin so. Elsewhere it is a mistyped operator, to be refused as one.
-        operator, value = operator + value[0], value[1:]
-    return column, operator, value.strip()
+def parse_filter(text: str, resource: Resource) -> query.Filter:
+    try:
+        return query.parse_filter(text, resource)
+    except ValueError as error:
+        raise CommandError(str(error), BAD_USAGE) from None
 
 
 def parse_age(text: str) -> float | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
-from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -83,7 +82,7 @@ def _from_history(history: History) -> Status:
     """For a session that has ended, or whose engine takes no questions from the command line."""
     from sunglint.history.query import Query
     from sunglint.history.resources import NODES
-    from sunglint.history.summaries import attempt_counters, pending_work
+    from sunglint.history.summaries import attempts_by_state, pending_work
 
     with history.snapshot():
         nodes = [
@@ -91,9 +90,6 @@ def _from_history(history: History) -> Status:
             | {"total": node["resources_total"], "available": None}
             for node in history.rows(NODES, Query())
         ]
-        attempts: Counter[str] = Counter()
-        for row in attempt_counters(history):
-            attempts[row["state"]] += row["received"]
         written_at = datetime.datetime.fromtimestamp(
             history.value("SELECT updated_at FROM session")
         )
@@ -103,7 +99,7 @@ def _from_history(history: History) -> Status:
             "history",
             nodes,
             pending_work(history),
-            attempts={**attempts},
+            attempts=attempts_by_state(history),
             written_at=written_at.astimezone().isoformat(" ", "seconds"),
         )
 

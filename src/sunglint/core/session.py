@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import importlib
 import os
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from sunglint.core.engine import Engine, EngineModule, SessionConfig
 from sunglint.core.environment import parse_environment
@@ -16,12 +17,15 @@ from sunglint.core.resources import node_spec
 from sunglint.core.spelling import suggestion
 from sunglint.history.limits import Limits
 
+if TYPE_CHECKING:
+    from sunglint.core.dashboard import Dashboard
+
 ENGINES = ("embedded", "ray")
 
 # Arguments of Ray's `init` that only tune Ray's own processes and logs.
 NO_EFFECT = frozenset(
     {"configure_logging", "logging_level", "logging_format", "_system_config"}
-    | {"dashboard_host", "dashboard_port", "_plasma_directory", "_node_ip_address"}
+    | {"_plasma_directory", "_node_ip_address"}
 )
 
 current: Engine | None = None
@@ -31,13 +35,12 @@ _lock = threading.RLock()
 _in_worker = False
 _was_forked = False
 _shutdown_hooks: list[Callable[[], None]] = []
+_dashboard: Dashboard | None = None
 _on_second_init: Callable[[], None] | None = None
 
 
 class RayContext:
     """What `init` returns. As a context manager, it shuts down on exit."""
-
-    dashboard_url: str | None = None
 
     def __init__(self, connected: Engine) -> None:
         self.address_info: dict[str, str] = {
@@ -47,6 +50,7 @@ class RayContext:
             "node_id": connected.identity().node_id,
         }
         self.metrics_url = connected.session.metrics_url
+        self.dashboard_url = None if _dashboard is None else _dashboard.url
 
     def __getitem__(self, key: str) -> str:
         return self.address_info[key]
@@ -77,6 +81,8 @@ def init(
     ignore_reinit_error: bool = False,
     log_to_driver: bool | None = True,
     include_dashboard: bool | None = None,
+    dashboard_host: str | None = None,
+    dashboard_port: int | None = None,
     engine: str | None = None,
     metrics_export_port: int | None = None,
     _metrics_export_port: int | None = None,
@@ -91,8 +97,6 @@ def init(
     """
     global current
     _refuse_unsupported(others)
-    if include_dashboard:
-        raise ValueError("include_dashboard=True is not supported: there is no dashboard.")
     if namespace is not None and (not isinstance(namespace, str) or not namespace):
         raise ValueError(f"namespace must be a string that is not empty, not {namespace!r}.")
     if address is not None and not isinstance(address, str):
@@ -109,7 +113,11 @@ def init(
     Limits.from_environment()  # A bad setting is reported here, and not in a background process.
     with _lock:
         if current is None:
-            current = load_engine(engine, address).connect(config)
+            module = load_engine(engine, address)
+            if include_dashboard:
+                current = _connect_with_dashboard(module, config, dashboard_host, dashboard_port)
+            else:
+                current = module.connect(config)
             # Registered anew, to run before the exit handlers of modules imported since.
             atexit.unregister(shutdown)
             atexit.register(shutdown)
@@ -125,7 +133,7 @@ def init(
 
 def shutdown() -> None:
     """End this driver's tasks and actors, and the session too if this process started it."""
-    global current
+    global current, _dashboard
     with _lock:
         if current is None or _in_worker:
             return
@@ -134,6 +142,9 @@ def shutdown() -> None:
                 _shutdown_hooks.pop()()
         finally:
             ending, current = current, None
+            if _dashboard is not None:
+                _dashboard.stop()
+                _dashboard = None
             ending.shutdown()
 
 
@@ -193,6 +204,24 @@ def load_engine(name: str | None, address: str | None = None) -> EngineModule:
     return cast(EngineModule, importlib.import_module(f"sunglint.engines.{name}"))
 
 
+def _connect_with_dashboard(
+    module: EngineModule, config: SessionConfig, host: str | None, port: int | None
+) -> Engine:
+    global _dashboard
+    from sunglint.core.dashboard import Dashboard
+
+    with contextlib.ExitStack() as undo:
+        dashboard = Dashboard.bind(host, port)  # First, so that a refusal starts no session.
+        undo.callback(dashboard.stop)
+        connected = module.connect(config)
+        undo.callback(connected.shutdown)
+        dashboard.start(connected.session.name)
+        print(f"The dashboard is at {dashboard.url}", file=sys.stderr)
+        undo.pop_all()
+    _dashboard = dashboard
+    return connected
+
+
 def _metrics_port(port: int | None, rays_spelling: int | None) -> int | None:
     if port is None:
         port = rays_spelling
@@ -219,10 +248,13 @@ def _refuse_unsupported(arguments: Mapping[str, Any]) -> None:
 
 def _forget_after_fork() -> None:
     # The connection is the parent's. A child that makes a remote call gets a session of its own.
-    global current, _in_worker, _lock, _was_forked
+    global current, _in_worker, _lock, _was_forked, _dashboard
     _was_forked = True
     current, _in_worker, _lock = None, False, threading.RLock()
     _shutdown_hooks.clear()
+    if _dashboard is not None:
+        _dashboard.let_go()
+        _dashboard = None
 
 
 if sys.platform != "win32":

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator, Mapping
 
 from sunglint.history.query import Query
-from sunglint.history.reader import History, HistoryError, Row
+from sunglint.history.reader import History, MissingError, Row
 from sunglint.history.resources import ACTORS, PLACEMENT_GROUPS, TASKS, WORKERS
 
 _FAILURES = {
@@ -48,7 +48,7 @@ def explain(history: History, identifier: str) -> str:
         if lines:
             return "\n".join(lines)
         dropped = history.dropped(TASKS, Query())
-    raise HistoryError(
+    raise MissingError(
         f"There is no task, actor or placement group {identifier} in the history of {history.name}."
         + (f" It may be among the {dropped:,} attempts whose rows were dropped." if dropped else "")
     )

@@ -37,15 +37,17 @@ def session_folders() -> list[Folder]:
     """Every session's folder, the one written longest ago first."""
     folders = []
     with contextlib.suppress(FileNotFoundError), os.scandir(history_dir()) as entries:
-        for entry in entries:
-            # Another process may be removing it, and strangers' files are not ours to count.
-            with contextlib.suppress(OSError), os.scandir(entry.path) as files:
-                stats = [each.stat() for each in files if each.name.startswith(STORE_FILE)]
-                if stats:
-                    size = sum(stat.st_size for stat in stats)
-                    written_at = os.stat(os.path.join(entry.path, STORE_FILE)).st_mtime
-                    folders.append(Folder(entry.path, size, written_at))
+        folders = [folder for entry in entries if (folder := measure(entry.path))]
     return sorted(folders, key=lambda folder: folder.written_at)
+
+
+def measure(path: str) -> Folder | None:
+    """None unless `path` is a session's folder."""
+    # Another process may be removing it, and strangers' files are not ours to count.
+    with contextlib.suppress(OSError), os.scandir(path) as files:
+        size = sum(each.stat().st_size for each in files if each.name.startswith(STORE_FILE))
+        return Folder(path, size, os.stat(os.path.join(path, STORE_FILE)).st_mtime)
+    return None
 
 
 def claim(folder: str) -> int:

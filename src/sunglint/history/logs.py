@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from sunglint.history.query import id_forms
-from sunglint.history.reader import History, HistoryError
+from sunglint.history.reader import History, MissingError
 from sunglint.history.resources import hex_sql
 from sunglint.history.schema import OPEN
 
@@ -166,5 +166,5 @@ def _workers_on(node_id: str | None, node_ip: str | None) -> tuple[str, tuple[An
     return "1", ()
 
 
-def _missing(history: History, what: str) -> HistoryError:
-    return HistoryError(f"There is no {what} in the history of {history.name}.")
+def _missing(history: History, what: str) -> MissingError:
+    return MissingError(f"There is no {what} in the history of {history.name}.")

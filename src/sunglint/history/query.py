@@ -26,6 +26,7 @@ OPERATORS = {
     "word": _FOR_TEXT,
     "json": _FOR_TEXT,
 }
+_FILTER = re.compile(r"\s*(\w+)\s*(!=|<=|>=|\*=|=|<|>|[^\w\s]+)(.*)", re.DOTALL)
 _LARGEST = 2**63 - 1
 _SAMPLE = 10_000
 
@@ -95,6 +96,20 @@ def dropped_attempts(query: Query) -> Sql:
         terms.append(("t.state != 'FINISHED'", []))
     where, parameters = _all_of(terms)
     return f"SELECT ifnull(sum(dropped), 0) FROM ended_counts t WHERE {where}", parameters
+
+
+def parse_filter(text: str, resource: Resource) -> Filter:
+    if not (match := _FILTER.fullmatch(text)):
+        raise ValueError(
+            f"A filter is a column, an operator and a value, such as state=FAILED, not {text!r}. "
+            "The operators are =, !=, *= (contains), <, <=, > and >=."
+        )
+    column, operator, value = match.groups()
+    is_text = any(each.name == column and each.kind == "text" for each in resource.columns())
+    if not is_text and value.startswith(("=", "~")):
+        # Only text can begin so. Elsewhere it is a mistyped operator, to be refused as one.
+        operator, value = operator + value[0], value[1:]
+    return column, operator, value.strip()
 
 
 def id_forms(text: str) -> tuple[Id, Id]:

@@ -28,6 +28,14 @@ class HistoryError(OSError):
     """A session's history is missing, or cannot be read."""
 
 
+class MissingError(HistoryError):
+    """The history can be read, and lacks what was asked for."""
+
+
+class QueryTimeoutError(HistoryError):
+    pass
+
+
 class Page(Struct):
     rows: list[Row]
     next_offset: int | None
@@ -65,6 +73,12 @@ class History:
     def state(self) -> str:
         """RUNNING, ENDED, KILLED, or INCOMPLETE if its end could not be written."""
         return str(self.value("SELECT state FROM session"))
+
+    @property
+    def entrypoint(self) -> str | None:
+        """The command line of the first job."""
+        first: str | None = self.value("SELECT entrypoint FROM jobs ORDER BY started_at LIMIT 1")
+        return first
 
     def warning(self, *, is_live: bool) -> str | None:
         """What every answer must say if events are missing. `is_live`: its engine has answered."""
@@ -146,6 +160,9 @@ class History:
     @contextlib.contextmanager
     def snapshot(self) -> Iterator[None]:
         """Inside this, all queries see the same instant."""
+        if self._db.in_transaction:
+            yield
+            return
         with self._explaining_errors(), self._db:
             self._db.execute("BEGIN")
             yield
@@ -216,7 +233,7 @@ class History:
                     f"The history in {self.folder} cannot be read: {error}."
                 ) from None
             if time.monotonic() > self._deadline:
-                raise HistoryError(
+                raise QueryTimeoutError(
                     f"The query took more than its timeout of {self._timeout:g} s."
                 ) from None
             # SQLite swallows an exception in the progress handler, which is where Ctrl-C lands.

@@ -38,10 +38,10 @@ def find_folder(session: str | None) -> str:
 
 def describe_all() -> list[Row]:
     """One row for each session, the last one first."""
-    return [_describe(folder) for folder in reversed(folders.session_folders())]
+    return [describe(folder) for folder in reversed(folders.session_folders())]
 
 
-def _describe(folder: folders.Folder) -> Row:
+def describe(folder: folders.Folder) -> Row:
     row: Row = dict.fromkeys(
         ("name", "state", "engine", "start_time_ms", "end_time_ms", "attempts", "failed")
     )
@@ -55,5 +55,5 @@ def _describe(folder: folders.Folder) -> Row:
             "(SELECT ifnull(sum(total), 0) FROM ended_counts WHERE state = 'FAILED') FROM session"
         ):
             row.update(zip(list(row)[1:], values, strict=False))
-        row["entrypoint"] = history.value("SELECT entrypoint FROM jobs ORDER BY started_at LIMIT 1")
+        row["entrypoint"] = history.entrypoint
     return {**row, "path": folder.path}

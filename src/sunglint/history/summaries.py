@@ -102,6 +102,13 @@ def attempt_counters(history: History) -> list[Row]:
     ]
 
 
+def attempts_by_state(history: History) -> dict[str, int]:
+    attempts: Counter[str] = Counter()
+    for row in attempt_counters(history):
+        attempts[row["state"]] += row["received"]
+    return dict(attempts)
+
+
 def pending_work(history: History) -> list[Row]:
     """What waits for a place to run, grouped by name and reason."""
     rows = history.execute(f"""

@@ -22,7 +22,7 @@ from sunglint.core.ray_alias import sunglint_name
 
 # Calls that take the name of a module, or of something in one, as text.
 _TAKE_NAMES = frozenset({"import_module", "__import__", "importorskip", "patch", "find_spec"})
-_REFUSED_VALUES = {"num_returns": "dynamic", "include_dashboard": True}
+_REFUSED_VALUES = {"num_returns": "dynamic"}
 # Sunglint's functions gather under these names the arguments of Ray's that they do not act on.
 _LEFTOVERS = ("others", "unsupported")
 
