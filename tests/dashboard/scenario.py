@@ -181,6 +181,7 @@ def _serve():
             "max_replicas": 3,
             "target_ongoing_requests": 2,
             "upscale_delay_s": 0,
+            "downscale_delay_s": 3600,
             "look_back_period_s": 0.3,
         },
     )
@@ -224,7 +225,11 @@ def _until(check):
 
 def _is_served():
     from sunglint import serve
+    from sunglint.util import state
 
+    traffic = state.list_events(filters=[("kind", "=", "serve.traffic")], limit=None)
+    if sum(each.fields.get("requests", 0) for each in traffic) < 2 * REQUESTS + BAD_REQUESTS:
+        return False
     model = serve.status().applications[APP].deployments["Model"]
     return model.replica_states == {"RUNNING": 3}
 

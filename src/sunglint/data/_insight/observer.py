@@ -54,11 +54,13 @@ class Observer:
     def _record(self, kind: str, figures: ExecutionFigures) -> None:
         if not self._submitter.connected:
             return
-        bottleneck = slowest(figures)
+        bottleneck, me = slowest(figures), self._submitter.engine.identity()
         fields: dict[str, Any] = vars(figures) | {
             "error": figures.error and uris.scrub(figures.error),
             "operators": [vars(operator) for operator in figures.operators],
             "slowest": bottleneck and bottleneck.name,
+            # If that process is killed, the execution cannot record its own end.
+            **({"worker_id": me.worker_id} if me.task_id or me.actor_id else {"job_id": me.job_id}),
         }
         event = LibraryEvent(kind, fields.pop("id"), next(self._sequence), time.time(), fields)
         self._submitter.engine.record([event])

@@ -21,6 +21,7 @@ from sunglint.serve._routing.loop_thread import spawn
 from sunglint.serve._routing.pool import Pool
 from sunglint.serve._routing.table import Choice, Destination, Table, choose
 from sunglint.serve._telemetry.router import RouterTelemetry, router_telemetry
+from sunglint.serve._telemetry.traffic import RouterTraffic
 from sunglint.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 _RECONNECT_S = 0.5
@@ -53,6 +54,7 @@ class Router:
         self._impatience: asyncio.TimerHandle | None = None
         self._rhythm = _loan.Rhythm() if lends else None
         self._telemetry: RouterTelemetry | None = None
+        self._traffic = self._new_traffic()
 
     @property
     def idle(self) -> bool:
@@ -70,6 +72,7 @@ class Router:
         app, renamed = self.destination.app, choice.name != former.name
         if choice.exists and (renamed or not former.exists):
             self._telemetry = router_telemetry(app, choice.name, self._counts)
+            self._traffic = self._new_traffic()
         if self.meter and (renamed or not choice.deployment.autoscales):
             self.meter.close()
             self.meter = None
@@ -84,6 +87,7 @@ class Router:
     def refusal(self) -> Exception | None:
         """The error for a call that came now, which is then counted as rejected."""
         if not self.available:
+            self._traffic.turn_away()
             return self._unavailable()
         return self._rejection() if self._excess() >= 0 and not self._pool.open else None
 
@@ -95,6 +99,7 @@ class Router:
         if self._telemetry:
             self._telemetry.requested(call.request.route)
         if not self.available:
+            self._traffic.turn_away()
             call.on_error(self._unavailable())
         elif call.request.model_id not in self._backlog.lines and (link := self._place(call)):
             self._start(link, call)
@@ -187,6 +192,7 @@ class Router:
             if self.meter and not call.started:
                 self.meter.read()
             call.link = None
+            self._traffic.turn_away()
             message = f"Replica {replica_id} of {self.destination} died during this request."
             call.on_error(ActorDiedError(error_msg=message))
         if link.wanted:
@@ -309,6 +315,7 @@ class Router:
 
     def _enqueue(self, call: Call) -> None:
         self._backlog.add(call, monotonic())
+        self._traffic.enqueued(self._backlog.size)
         call.on_queued()
 
     def _lend(self) -> None:
@@ -359,6 +366,7 @@ class Router:
         return self._backlog.size - limit - coming
 
     def _rejection(self) -> BackPressureError:
+        self._traffic.turn_away()
         if self.meter:
             self.meter.reject()
         limit = self._choice.deployment.max_queued_requests
@@ -367,6 +375,7 @@ class Router:
 
     def _fail_waiting(self, error: Exception) -> None:
         for call in self._backlog.remove_newest(self._backlog.size):
+            self._traffic.turn_away()
             call.on_error(error)
 
     def _unavailable(self) -> Exception:
@@ -378,6 +387,10 @@ class Router:
 
     def _deployment_id(self) -> DeploymentID:
         return DeploymentID(self.destination.deployment or self._choice.name, self.destination.app)
+
+    def _new_traffic(self) -> RouterTraffic:
+        named = self._deployment_id()
+        return RouterTraffic(named.app_name, named.name, lambda: self._backlog.size)
 
     def _counts(self) -> tuple[int, int]:
         return self._backlog.size, sum(len(link.calls) for link in self._links.values())

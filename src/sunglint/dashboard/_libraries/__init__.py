@@ -1,0 +1,1 @@
+"""Reads Train's, Data's and Serve's events. It imports none of them, so needs no extra."""

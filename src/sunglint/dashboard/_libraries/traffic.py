@@ -1,0 +1,79 @@
+"""Adds up the `serve.traffic` records of a deployment's replicas and routers, over time. Pure."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from sunglint.history import durations
+from sunglint.history.reader import Row
+
+_MOST_POINTS = 400
+_ADDED = ("requests", "errors", "turned_away", "running_s", "queued_s")
+_SHARES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
+
+
+def over_time(records: Sequence[Row], start: float, end: float) -> Row:
+    """Columns with a row for each `step_s`. Peaks are those of the records' own steps."""
+    unit_s = max((record["step_s"] for record in records), default=1)
+    first, last = math.floor(start / unit_s), math.floor(end / unit_s)
+    width = max(1, math.ceil((last - first + 1) / _MOST_POINTS))
+    first -= first % width  # So that a live chart's stretches stay where they are.
+    rows = range(max(1, (last - first) // width + 1))
+    sums = {name: [0.0 for _ in rows] for name in _ADDED}
+    seconds: list[Counter[int]] = [Counter() for _ in rows]
+    requests: dict[int, float] = defaultdict(float)
+    queued: dict[tuple[int, float], int] = defaultdict(int)
+
+    def row_of(unit: int) -> int:
+        return min(max(0, (unit - first) // width), rows[-1])
+
+    for record in records:
+        began, steps = math.floor(record["start"] / unit_s), record["steps"] * record["step_s"]
+        units = range(began, began + max(1, round(steps / unit_s)))
+        for unit in units:
+            row = row_of(unit)
+            for name in sums.keys() & record.keys():
+                sums[name][row] += record[name] / len(units)
+            requests[unit] += (record.get("requests", 0) + record.get("turned_away", 0)) / len(
+                units
+            )
+        queued[began, record["start"]] += record.get("most_queued", 0)
+        counts = seconds[row_of(units[-1])]
+        for bucket, count in record.get("durations", ()):
+            counts[bucket] += count
+
+    step_s, peak_rate, most_queued = unit_s * width, [0.0 for _ in rows], [0 for _ in rows]
+    for unit, count in requests.items():
+        peak_rate[row_of(unit)] = max(peak_rate[row_of(unit)], count / unit_s)
+    for (unit, _), count in queued.items():
+        most_queued[row_of(unit)] = max(most_queued[row_of(unit)], count)
+    per_s = {name: [round(each / step_s, 4) for each in sums[name]] for name in _ADDED}
+    latencies = [percentiles_ms([counts]) for counts in seconds]
+    return {
+        "step_s": step_s,
+        "time_ms": [1000 * (first * unit_s + row * step_s) for row in rows],
+        "requests_per_s": [
+            round(served + refused, 4)
+            for served, refused in zip(per_s["requests"], per_s["turned_away"], strict=True)
+        ],
+        "peak_requests_per_s": peak_rate,
+        "errors_per_s": per_s["errors"],
+        "turned_away_per_s": per_s["turned_away"],
+        "running": per_s["running_s"],
+        "queued": per_s["queued_s"],
+        "most_queued": most_queued,
+        **{f"{name}_ms": [each[name] for each in latencies] for name in _SHARES},
+        "latency_ms": percentiles_ms(seconds),
+    }
+
+
+def percentiles_ms(parts: Iterable[Counter[int]]) -> dict[str, float | None]:
+    counts: Counter[int] = Counter()
+    for part in parts:
+        counts.update(part)
+    return {
+        name: round(1000 * durations.percentile(counts, share), 4) if counts else None
+        for name, share in _SHARES.items()
+    }
