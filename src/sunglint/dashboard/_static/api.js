@@ -14,14 +14,18 @@ export class ApiError extends Error {
 }
 
 export function sessionPath(session, path = "") {
-  return ["sessions", encodeURIComponent(session), path.replace(/^\//, "")].filter(Boolean).join("/");
+  return ["sessions", encodeURIComponent(session), path.replace(/^\//, "")]
+    .filter(Boolean)
+    .join("/");
 }
 
 export async function get(path, params = {}, signal = null) {
   const limits = [signal, AbortSignal.timeout(PATIENCE_MS)].filter(Boolean);
   let response, text;
   try {
-    response = await fetch(`api/${path}${queryString(params)}`, { signal: AbortSignal.any(limits) });
+    response = await fetch(`api/${path}${queryString(params)}`, {
+      signal: AbortSignal.any(limits),
+    });
     text = await response.text();
   } catch {
     throw new ApiError(
@@ -31,5 +35,8 @@ export async function get(path, params = {}, signal = null) {
   }
   if (response.ok) return JSON.parse(text);
   const isJson = response.headers.get("content-type")?.includes("json");
-  throw new ApiError(response.status, isJson ? JSON.parse(text).error : `The server answered ${response.status}.`);
+  throw new ApiError(
+    response.status,
+    isJson ? JSON.parse(text).error : `The server answered ${response.status}.`,
+  );
 }

@@ -38,7 +38,8 @@ async function navigate() {
 
 async function render(route, session, signal) {
   try {
-    if (route.session && !PAGES.has(route.page)) throw new ApiError(404, `There is no page "${route.page}".`);
+    if (route.session && !PAGES.has(route.page))
+      throw new ApiError(404, `There is no page "${route.page}".`);
     const page = await import(`./pages/${route.session ? route.page : "sessions"}.js`);
     return { content: await page.default(viewOf(route, session, signal)) };
   } catch (error) {
@@ -52,7 +53,8 @@ function viewOf(route, session, signal) {
     ...route,
     about: session,
     isLive: session?.state === "RUNNING",
-    api: (path, params) => get(route.session ? sessionPath(route.session, path) : path, params, signal),
+    api: (path, params) =>
+      get(route.session ? sessionPath(route.session, path) : path, params, signal),
     link: (page, id = null, params = {}) => href({ session: route.session, page, id, params }),
     with: (changes) => href({ ...route, params: { ...route.params, ...changes } }),
   };

@@ -4,7 +4,8 @@
 import { clock, duration, moment, number } from "./format.js";
 import { figure } from "./figure.js";
 
-const SHAPES = ["triangle-down", "diamond", "square", "circle"];
+const SHAPE_OF_TONE = { bad: "x", good: "diamond", warn: "triangle-up" };
+const SHAPES = ["triangle-down", "square", "circle", "star"];
 const DASHES = ["solid", "dash", "dot", "dashdot"];
 const LANE_HEIGHT = 26;
 const TICK_LENGTH = 28;
@@ -14,7 +15,16 @@ const TICK_LENGTH = 28;
  * is `{name, kind, x, y, text, tone, dashed, axis}`, and a marker is `{x, name, text, tone}`.
  * The kinds are line, step, area, bar and points. Times are Unix milliseconds.
  */
-export function chart({ label, x = {}, y = {}, y2, series, markers = [], stacked = false, height = 260 }) {
+export function chart({
+  label,
+  x = {},
+  y = {},
+  y2,
+  series,
+  markers = [],
+  stacked = false,
+  height = 260,
+}) {
   const place = (value) => (x.time ? localTime(value) : x.category ? plain(value) : value);
   const say = (value) => (x.time ? clock(value) : number(value));
   return figure({
@@ -24,11 +34,20 @@ export function chart({ label, x = {}, y = {}, y2, series, markers = [], stacked
     columns: ["Series", x.title ?? "Time", "Value"],
     rows: () => [
       ...markers.map((marker) => [marker.name, say(marker.x), marker.text]),
-      ...series.flatMap((each) => each.x.map((at, index) => [each.name, say(at), number(each.y[index])])),
+      ...series.flatMap((each) =>
+        each.x.map((at, index) => [each.name, say(at), number(each.y[index])]),
+      ),
     ],
     plot(theme) {
       const marks = marking(markers, place, theme);
-      const upright = (each) => axis({ zero: true, ...each }, theme);
+      const upright = (options, name) => {
+        const own = series.filter((each) => (each.axis ?? "y") === name);
+        return axis(
+          { zero: true, ...options },
+          theme,
+          own.flatMap((each) => each.y),
+        );
+      };
       const draw = (each, index) => trace(each, index, { place, say, stacked, theme });
       return {
         data: [...series.map(draw), ...marks.data],
@@ -36,10 +55,20 @@ export function chart({ label, x = {}, y = {}, y2, series, markers = [], stacked
           ...frame(theme),
           ...marks.layout,
           showlegend: series.length > 1 || markers.length > 0,
+          bargap: 0.4,
           barmode: stacked ? "stack" : "group",
-          xaxis: { ...axis(x, theme), showgrid: false },
-          yaxis: { ...upright(y), domain: marks.below },
-          ...(y2 && { yaxis2: { ...upright(y2), overlaying: "y", side: "right", showgrid: false } }),
+          xaxis: {
+            ...axis(
+              x,
+              theme,
+              series.flatMap((each) => each.x),
+            ),
+            showgrid: false,
+          },
+          yaxis: { ...upright(y, "y"), domain: marks.below },
+          ...(y2 && {
+            yaxis2: { ...upright(y2, "y2"), overlaying: "y", side: "right", showgrid: false },
+          }),
         },
       };
     },
@@ -51,25 +80,38 @@ export function chart({ label, x = {}, y = {}, y2, series, markers = [], stacked
  * a zoom goes to that address, whose page passes the `range` back with the spans inside it.
  */
 export function timeline({ label, laneTitle, spans, markers = [], range, zoomLink }) {
-  const lanes = new Map([...new Set(spans.map((span) => span.lane))].map((lane, index) => [lane, index]));
-  const say = (span) => `${clock(span.start)} to ${clock(span.end)}, ${duration(span.end - span.start)}`;
+  const lanes = new Map(
+    [...new Set(spans.map((span) => span.lane))].map((lane, index) => [lane, index]),
+  );
+  const say = (span) =>
+    `${clock(span.start)} to ${clock(span.end)}, ${duration(span.end - span.start)}`;
   return figure({
     label,
-    height: 110 + LANE_HEIGHT * Math.min(lanes.size, 40),
+    height: 100 + LANE_HEIGHT * Math.min(lanes.size, 40),
     isEmpty: spans.length === 0,
     range,
     zoomLink,
     columns: [laneTitle ?? "Lane", "What", "Start", "Duration", "Detail"],
     rows: () =>
-      spans.map((span) => [span.lane, span.name, clock(span.start), duration(span.end - span.start), span.text]),
+      spans.map((span) => [
+        span.lane,
+        span.name,
+        clock(span.start),
+        duration(span.end - span.start),
+        span.text,
+      ]),
     plot(theme) {
       const marks = marking(markers, localTime, theme);
-      const bars = ([name, group], index) => {
-        const color = theme.color(group[0].tone, index);
+      const untoned = [
+        ...new Set(spans.filter((span) => !span.tone).map((span) => span.name)),
+      ].sort();
+      const bars = ([name, group]) => {
+        const color = theme.color(group[0].tone, untoned.indexOf(name));
         const hatching = { shape: group[0].tone === "bad" ? "/" : "", size: 6, solidity: 0.25 };
         return {
           type: "bar",
           orientation: "h",
+          showlegend: !lanes.has(name),
           name: plain(shorten(name)),
           y: group.map((span) => lanes.get(span.lane)),
           base: group.map((span) => localTime(span.start)),
@@ -79,7 +121,12 @@ export function timeline({ label, laneTitle, spans, markers = [], range, zoomLin
           hovertext: group.map((span) => hover(name, say(span), span.text)),
           hoverinfo: "text",
           // The outline keeps the shortest span visible at any zoom.
-          marker: { color, opacity: 0.9, line: { color, width: 1 }, pattern: { ...hatching, bgcolor: color, fgcolor: theme.surface } },
+          marker: {
+            color,
+            opacity: 0.9,
+            line: { color, width: 1 },
+            pattern: { ...hatching, bgcolor: color, fgcolor: theme.surface },
+          },
         };
       };
       return {
@@ -113,7 +160,9 @@ function trace(series, index, { place, say, stacked, theme }) {
     x: x.map(place),
     y,
     yaxis: series.axis ?? "y",
-    hovertext: x.map((at, point) => hover(`${name}: ${number(y[point])}`, say(at), series.text?.[point])),
+    hovertext: x.map((at, point) =>
+      hover(`${name}: ${number(y[point])}`, say(at), series.text?.[point]),
+    ),
     hoverinfo: "text",
     marker: { color, size: kind === "points" ? 7 : 4 },
   };
@@ -122,9 +171,17 @@ function trace(series, index, { place, say, stacked, theme }) {
   return {
     ...shared,
     type: "scatter",
-    mode: kind === "points" ? "markers" : x.length < (kind === "line" ? 30 : 2) ? "lines+markers" : "lines",
+    mode:
+      kind === "points"
+        ? "markers"
+        : x.length < (kind === "line" ? 30 : 2)
+          ? "lines+markers"
+          : "lines",
     line: { color, dash, width: 2, shape: kind === "step" ? "hv" : "linear" },
-    ...(kind === "area" && { fillcolor: `${color}33`, ...(stacked ? { stackgroup: "all" } : { fill: "tozeroy" }) }),
+    ...(kind === "area" && {
+      fillcolor: `${color}33`,
+      ...(stacked ? { stackgroup: "all" } : { fill: "tozeroy" }),
+    }),
   };
 }
 
@@ -142,7 +199,11 @@ function marking(markers, place, theme) {
     cliponaxis: false,
     hovertext: group.map((marker) => hover(name, marker.text)),
     hoverinfo: "text",
-    marker: { color: group.map(color), size: 9, symbol: SHAPES[index % SHAPES.length] },
+    marker: {
+      color: group.map(color),
+      size: 9,
+      symbol: SHAPE_OF_TONE[group[0].tone] ?? SHAPES[index % SHAPES.length],
+    },
   });
   const rule = (marker) => ({
     type: "line",
@@ -171,19 +232,31 @@ function frame(theme) {
     plot_bgcolor: theme.surface,
     font: { family: theme.font, size: 12, color: theme.muted },
     margin: { t: 8, r: 16, b: 8, l: 8 },
-    legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom", traceorder: "normal", font: { color: theme.text } },
+    legend: {
+      orientation: "h",
+      x: 0,
+      y: 1.02,
+      yanchor: "bottom",
+      traceorder: "normal",
+      font: { color: theme.text },
+    },
     hovermode: "closest",
-    hoverlabel: { align: "left", bgcolor: theme.surface, bordercolor: theme.muted, font: { color: theme.text } },
+    hoverlabel: {
+      align: "left",
+      bgcolor: theme.surface,
+      bordercolor: theme.muted,
+      font: { color: theme.text },
+    },
   };
 }
 
-function axis({ title, time, category, whole, log, zero }, theme) {
+function axis({ title, time, category, whole, log, zero }, theme, values = []) {
   return {
     title: { text: plain(title ?? (time ? "Local time" : "")), standoff: 10, font: { size: 12 } },
     type: time ? "date" : category ? "category" : log ? "log" : "linear",
     rangemode: zero ? "tozero" : "normal",
-    // Ticks that fall between whole numbers get no label.
-    ...(whole && { tickformatstops: [{ dtickrange: [null, 0.99], value: ",~f" }], labelalias: FRACTIONS }),
+    ...(whole && values.every((value) => Math.abs(value) <= 6) && { dtick: 1 }),
+    ...(time && { nticks: 7 }),
     automargin: true,
     ticklabelstandoff: 4,
     exponentformat: "SI",
@@ -192,18 +265,19 @@ function axis({ title, time, category, whole, log, zero }, theme) {
   };
 }
 
-const FRACTIONS = Object.fromEntries(
-  Array.from({ length: 100 }, (_, tenths) => [tenths / 10, " "]).filter(([value]) => !Number.isInteger(value)),
-);
-
 /** Plotly has no time zones: it shows a date as it is written. */
 function localTime(ms) {
   return `${moment(ms).slice(0, 10)} ${clock(ms)}${(ms % 1).toFixed(3).slice(2)}`;
 }
 
 function hover(...lines) {
-  const wrapped = lines.flatMap((line) => String(line ?? "").match(/.{1,72}(?=\s|$)|.{1,72}/g) ?? []);
-  return wrapped.slice(0, 10).map((line) => plain(line.trim())).join("<br>");
+  const wrapped = lines.flatMap(
+    (line) => String(line ?? "").match(/.{1,72}(?=\s|$)|.{1,72}/g) ?? [],
+  );
+  return wrapped
+    .slice(0, 10)
+    .map((line) => plain(line.trim()))
+    .join("<br>");
 }
 
 function shorten(text) {

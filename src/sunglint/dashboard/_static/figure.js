@@ -105,12 +105,15 @@ class ChartFigure extends HTMLElement {
   /** Drawing in the middle of a drag would end it. */
   #hold() {
     this.#isHeld = true;
+    const drawn = this.content;
     const held = new AbortController();
     const release = () => {
       held.abort();
       this.#isHeld = false;
+      if (this.content !== drawn) setTimeout(this.#redraw); // After Plotly has ended the drag.
     };
-    for (const end of ["pointerup", "pointercancel"]) addEventListener(end, release, { signal: held.signal });
+    for (const end of ["pointerup", "pointercancel"])
+      addEventListener(end, release, { signal: held.signal });
   }
 
   #unzoom() {
@@ -122,7 +125,10 @@ class ChartFigure extends HTMLElement {
   #tabulate() {
     if (!this.#details.open) return;
     const rows = this.content.rows();
-    const columns = this.content.columns.map((label, index) => ({ label, cell: (row) => row[index] }));
+    const columns = this.content.columns.map((label, index) => ({
+      label,
+      cell: (row) => row[index],
+    }));
     patch(
       this.#text,
       table(this.content.label, columns, rows.slice(0, MOST_ROWS)),

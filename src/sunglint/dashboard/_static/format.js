@@ -2,7 +2,8 @@
 
 export const MISSING = "–";
 
-const orMissing = (format) => (value) => (value === null || value === undefined ? MISSING : format(value));
+const orMissing = (format) => (value) =>
+  value === null || value === undefined ? MISSING : format(value);
 const pad = (value, width = 2) => String(value).padStart(width, "0");
 const digits = (value, most) => value.toLocaleString("en-US", { maximumSignificantDigits: most });
 
@@ -23,7 +24,9 @@ export const duration = orMissing((ms) => {
   const minutes = Math.floor(seconds / 60);
   const hours = Math.floor(minutes / 60);
   if (hours === 0) return `${minutes} min ${seconds % 60} s`;
-  return hours < 48 ? `${hours} h ${minutes % 60} min` : `${Math.floor(hours / 24)} d ${hours % 24} h`;
+  return hours < 48
+    ? `${hours} h ${minutes % 60} min`
+    : `${Math.floor(hours / 24)} d ${hours % 24} h`;
 });
 
 export const bytes = orMissing((size) => {
@@ -48,7 +51,10 @@ export const moment = orMissing((ms) => {
 
 /** "WORKER_DIED" as "Worker died". */
 export const words = orMissing((name) => {
-  const text = name.replace(/([a-z])([A-Z])/g, "$1 $2").replaceAll("_", " ").toLowerCase();
+  const text = name
+    .replace(/([a-z])([A-Z])/g, "$1 $2")
+    .replaceAll("_", " ")
+    .toLowerCase();
   return text.charAt(0).toUpperCase() + text.slice(1);
 });
 
@@ -64,5 +70,9 @@ export function amount(resource, value) {
 /** An object as "key=value, key=value", or null if it has no entries. */
 export function pairs(object) {
   const text = (value) => (typeof value === "string" ? value : JSON.stringify(value));
-  return Object.entries(object ?? {}).map(([key, value]) => `${key}=${text(value)}`).join(", ") || null;
+  return (
+    Object.entries(object ?? {})
+      .map(([key, value]) => `${key}=${text(value)}`)
+      .join(", ") || null
+  );
 }

@@ -31,7 +31,14 @@ export function startFrame() {
 
 export function showFrame(route, session) {
   const link = ([page, label]) =>
-    h("a", { href: href({ session: route.session, page }), "aria-current": page === route.page && "page" }, label);
+    h(
+      "a",
+      {
+        href: href({ session: route.session, page }),
+        "aria-current": page === route.page && "page",
+      },
+      label,
+    );
   patch(element("pages"), route.session && [...PAGES].map(link));
   patch(element("liveness"), session && sessionBadge(session));
   patch(opener, route.session);
@@ -51,7 +58,10 @@ async function listSessions() {
   const link = (session) =>
     h(
       "a",
-      { href: href({ session: session.name, page: route.page }), "aria-current": session.name === route.session && "true" },
+      {
+        href: href({ session: session.name, page: route.page }),
+        "aria-current": session.name === route.session && "true",
+      },
       h("span", {}, session.name),
       h("span", {}, sessionBadge(session)),
     );

@@ -48,7 +48,9 @@ async function nextVersion(name, seen, signal) {
 
 function untilVisible(signal) {
   if (!document.hidden) return null;
-  return new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true, signal }));
+  return new Promise((resolve) =>
+    document.addEventListener("visibilitychange", resolve, { once: true, signal }),
+  );
 }
 
 function pause(ms) {

@@ -16,7 +16,12 @@ export function heading(title, { parent, aside, about } = {}) {
 }
 
 export function card(title, ...children) {
-  return h("section", { class: "card", "data-key": title, "aria-label": title }, h("h2", {}, title), children);
+  return h(
+    "section",
+    { class: "card", "data-key": title, "aria-label": title },
+    h("h2", {}, title),
+    children,
+  );
 }
 
 export function columns(...cards) {
@@ -33,7 +38,12 @@ export function notice(...children) {
 }
 
 export function empty(title, ...children) {
-  return h("div", { class: "empty", "data-key": "empty" }, h("h2", {}, title), h("div", {}, children));
+  return h(
+    "div",
+    { class: "empty", "data-key": "empty" },
+    h("h2", {}, title),
+    h("div", {}, children),
+  );
 }
 
 export function tiles(items) {
@@ -55,7 +65,8 @@ export function badge(state, tone = toneOf(state)) {
 /** Pairs of a label and a value. Those without a value are left out. */
 export function facts(entries) {
   const known = entries.filter(([, value]) => value || value === 0);
-  const fact = ([label, value]) => h("div", { "data-key": label }, h("dt", {}, label), h("dd", {}, value));
+  const fact = ([label, value]) =>
+    h("div", { "data-key": label }, h("dt", {}, label), h("dd", {}, value));
   return h("dl", { class: "facts" }, known.map(fact));
 }
 
@@ -69,7 +80,8 @@ export function pre(label, text) {
 }
 
 export function tabs(label, items) {
-  const tab = (item) => h("a", { href: item.href, "aria-current": item.current ? "true" : null }, item.label);
+  const tab = (item) =>
+    h("a", { href: item.href, "aria-current": item.current ? "true" : null }, item.label);
   return h("nav", { class: "tabs", "aria-label": label }, items.map(tab));
 }
 
@@ -105,14 +117,22 @@ export function table(label, columns, rows, { empty = "None.", key } = {}) {
   return h(
     "div",
     { class: "scroller" },
-    h("table", { "aria-label": label }, h("thead", {}, h("tr", {}, shown.map(head))), h("tbody", {}, rows.map(line))),
+    h(
+      "table",
+      { "aria-label": label },
+      h("thead", {}, h("tr", {}, shown.map(head))),
+      h("tbody", {}, rows.map(line)),
+    ),
   );
 }
 
 /** A column's link for ordering by `name`. `order` is the present one, with "-" if it descends. */
 export function sortable(view, name, order) {
   const direction = order === name ? "ascending" : order === `-${name}` ? "descending" : null;
-  return { direction, href: view.with({ order_by: direction === "descending" ? name : `-${name}`, offset: null }) };
+  return {
+    direction,
+    href: view.with({ order_by: direction === "descending" ? name : `-${name}`, offset: null }),
+  };
 }
 
 export function pager(view, { offset, shown, nextOffset, limit, total }) {
@@ -121,10 +141,16 @@ export function pager(view, { offset, shown, nextOffset, limit, total }) {
     h(
       "a",
       // At either end it stays a link, to this same page, so that it keeps the focus.
-      { class: "button", href: view.with({ offset: (to ?? offset) || null }), "aria-disabled": to === null && "true" },
+      {
+        class: "button",
+        href: view.with({ offset: (to ?? offset) || null }),
+        "aria-disabled": to === null && "true",
+      },
       label,
     );
-  const range = shown ? `Rows ${count(offset + 1)} to ${count(offset + shown)}` : "Past the last row";
+  const range = shown
+    ? `Rows ${count(offset + 1)} to ${count(offset + shown)}`
+    : "Past the last row";
   return h(
     "nav",
     { class: "pager", "aria-label": "Pages of rows" },

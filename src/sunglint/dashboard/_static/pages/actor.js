@@ -26,7 +26,10 @@ export async function actorPage(view) {
     logCard(view, "Log", `${path}/log`),
   ]);
   return [
-    heading(actor.class_name, { parent: { label: "Actors", href: view.link("actors") }, aside: badge(actor.state) }),
+    heading(actor.class_name, {
+      parent: { label: "Actors", href: view.link("actors") },
+      aside: badge(actor.state),
+    }),
     actor.pending_reason && notice(actor.pending_reason),
     card(
       "Actor",

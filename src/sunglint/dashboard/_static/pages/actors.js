@@ -15,7 +15,11 @@ export default async function render(view) {
   const isList = view.params.show === "list";
   const summary = await fetchSummary(view, !isList);
   if (summary.total === 0) {
-    const hint = ["Each instance of a ", h("code", {}, "@remote"), " class is shown here, with its calls, restarts and log."];
+    const hint = [
+      "Each instance of a ",
+      h("code", {}, "@remote"),
+      " class is shown here, with its calls, restarts and log.",
+    ];
     return [heading("Actors"), empty("No actors in this session", hint)];
   }
   const states = statesOf(summary.state_counts, USUAL_STATES);
@@ -28,7 +32,10 @@ export default async function render(view) {
     ]),
     isList
       ? await eachActor(view, states)
-      : card("By class", countsTable(view, summary, { label: "Class", name: (row) => row.class_name, states })),
+      : card(
+          "By class",
+          countsTable(view, summary, { label: "Class", name: (row) => row.class_name, states }),
+        ),
   ];
 }
 
@@ -45,13 +52,30 @@ async function eachActor(view, states) {
       { name: "state", label: "State", filter: "state=", options: states },
     ],
     columns: [
-      { label: "Actor", orderBy: "actor_id", cell: (row) => idLink(view.link("actors", row.actor_id), row.actor_id) },
+      {
+        label: "Actor",
+        orderBy: "actor_id",
+        cell: (row) => idLink(view.link("actors", row.actor_id), row.actor_id),
+      },
       { label: "Class", orderBy: "class_name", cell: (row) => row.class_name },
-      { label: "Name", orderBy: "name", cell: (row) => (row.name ? h("span", { title: row.name }, row.name) : null) },
+      {
+        label: "Name",
+        orderBy: "name",
+        cell: (row) => (row.name ? h("span", { title: row.name }, row.name) : null),
+      },
       { label: "State", orderBy: "state", cell: (row) => badge(row.state) },
-      { label: "Restarts", numeric: true, orderBy: "num_restarts", cell: (row) => count(row.num_restarts) },
+      {
+        label: "Restarts",
+        numeric: true,
+        orderBy: "num_restarts",
+        cell: (row) => count(row.num_restarts),
+      },
       { label: "Pid", numeric: true, cell: (row) => row.pid },
-      { label: "End or reason", wide: true, cell: (row) => row.pending_reason ?? lastLine(deathCause(row)) },
+      {
+        label: "End or reason",
+        wide: true,
+        cell: (row) => row.pending_reason ?? lastLine(deathCause(row)),
+      },
     ],
   });
   return card("Each actor", content);

@@ -21,16 +21,30 @@ export function taskLink(view, row, text) {
 }
 
 export function attemptColumns(view) {
-  const submitted = (row) => h("span", { title: moment(row.creation_time_ms) }, clock(row.creation_time_ms));
+  const submitted = (row) =>
+    h("span", { title: moment(row.creation_time_ms) }, clock(row.creation_time_ms));
   return [
-    { label: "Task", orderBy: "task_id", cell: (row) => idLink(attemptHref(view, row), row.task_id) },
+    {
+      label: "Task",
+      orderBy: "task_id",
+      cell: (row) => idLink(attemptHref(view, row), row.task_id),
+    },
     { label: "Name", cell: (row) => h("span", { title: row.name }, row.name) },
     { label: "Attempt", numeric: true, cell: (row) => count(row.attempt_number) },
     { label: "State", cell: (row) => badge(row.state) },
     { label: "Submitted", orderBy: "creation_time_ms", cell: submitted },
-    { label: "Duration", numeric: true, orderBy: "duration_ms", cell: (row) => duration(row.duration_ms) },
+    {
+      label: "Duration",
+      numeric: true,
+      orderBy: "duration_ms",
+      cell: (row) => duration(row.duration_ms),
+    },
     { label: "Worker pid", numeric: true, cell: (row) => row.worker_pid },
-    { label: "Error or reason", wide: true, cell: (row) => row.pending_reason ?? lastLine(row.error_message) ?? words(row.error_type) },
+    {
+      label: "Error or reason",
+      wide: true,
+      cell: (row) => row.pending_reason ?? lastLine(row.error_message) ?? words(row.error_type),
+    },
   ];
 }
 
@@ -43,13 +57,19 @@ export function lastLine(message) {
 export async function logCard(view, title, path, params = {}, ...more) {
   const { stream } = view.params;
   const log = await view.api(path, { ...params, stream });
-  const tab = ([value, label]) => ({ label, href: view.with({ stream: value }), current: value === stream });
+  const tab = ([value, label]) => ({
+    label,
+    href: view.with({ stream: value }),
+    current: value === stream,
+  });
   return card(
     title,
     tabs("Streams", STREAMS.map(tab)),
-    log.dropped > 0 && notice("The session's logs passed their limit, so older lines may be missing."),
+    log.dropped > 0 &&
+      notice("The session's logs passed their limit, so older lines may be missing."),
     log.text ? pre(title, log.text) : note("Nothing was printed here."),
-    log.truncated && note("This is the end of a longer log. ", h("code", {}, "sunglint logs"), " prints it all."),
+    log.truncated &&
+      note("This is the end of a longer log. ", h("code", {}, "sunglint logs"), " prints it all."),
     more,
   );
 }

@@ -20,22 +20,39 @@ export function stateTiles(view, label, counts, states) {
   const rows = (state) => view.link(view.page, null, { show: "list", state });
   return tiles([
     { label, value: count(totalOf(counts)), href: rows(null) },
-    ...states.map((state) => ({ label: nameOf(state), value: count(counts[state] ?? 0), href: rows(state) })),
+    ...states.map((state) => ({
+      label: nameOf(state),
+      value: count(counts[state] ?? 0),
+      href: rows(state),
+    })),
   ]);
 }
 
 /** The summary's page that the address asks for, if it is on show, and else just its totals. */
 export function fetchSummary(view, isShown) {
-  return view.api(`summary/${view.page}`, isShown ? { limit: PAGE_ROWS, offset: view.params.offset } : { limit: 1 });
+  return view.api(
+    `summary/${view.page}`,
+    isShown ? { limit: PAGE_ROWS, offset: view.params.offset } : { limit: 1 },
+  );
 }
 
 export function countsTable(view, summary, { label, name, states, extra = [] }) {
   const link = (row, state, text) =>
-    h("a", { href: view.link(view.page, null, { show: "list", name: name(row), state }), title: name(row) }, text);
+    h(
+      "a",
+      {
+        href: view.link(view.page, null, { show: "list", name: name(row), state }),
+        title: name(row),
+      },
+      text,
+    );
   const column = (state) => ({
     label: nameOf(state),
     numeric: true,
-    cell: (row) => (row.state_counts[state] ? link(row, state, count(row.state_counts[state])) : h("span", { class: "muted" }, "0")),
+    cell: (row) =>
+      row.state_counts[state]
+        ? link(row, state, count(row.state_counts[state]))
+        : h("span", { class: "muted" }, "0"),
   });
   const columns = [
     { label, cell: (row) => link(row, null, name(row)) },

@@ -17,7 +17,15 @@ export function failurePage(error, route) {
   const hasDetail = route.id || Object.keys(route.params).length > 0;
   const back =
     hasDetail && PAGES.has(route.page)
-      ? h("a", { href: href({ session: route.session, page: route.page }) }, `Back to ${PAGES.get(route.page)}`)
+      ? h(
+          "a",
+          { href: href({ session: route.session, page: route.page }) },
+          `Back to ${PAGES.get(route.page)}`,
+        )
       : h("a", { href: href({}) }, "All sessions");
-  return empty(TITLES.get(error.status) ?? "This page could not be shown", h("p", {}, error.message), h("p", {}, back));
+  return empty(
+    TITLES.get(error.status) ?? "This page could not be shown",
+    h("p", {}, error.message),
+    h("p", {}, back),
+  );
 }

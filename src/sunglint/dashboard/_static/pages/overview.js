@@ -2,7 +2,7 @@
 
 import { h } from "../dom.js";
 import { amount, count, duration, moment, pairs, plural, words } from "../format.js";
-import { badge, card, columns, facts, heading, meter, note, shortId, table, tiles } from "../parts.js";
+import { badge, card, facts, heading, meter, shortId, table, tiles } from "../parts.js";
 import { attemptKey, lastLine, taskLink } from "./attempts.js";
 import { totalOf } from "./counts.js";
 
@@ -13,7 +13,8 @@ export default async function render(view) {
   return [
     heading("Overview"),
     headline(view, overview),
-    columns(card("Pending", pending(view, overview.pending)), card("Recent failures", failures(view, overview.failures))),
+    view.isLive && card("Pending", pending(view, overview.pending)),
+    card("Recent failures", failures(view, overview.failures)),
     overview.subclusters.map((each) => subcluster(view, each, overview.subclusters.length === 1)),
     card(
       "Session",
@@ -33,10 +34,18 @@ function headline(view, { subclusters, total, used, task_states: tasks, actor_st
   const alive = nodes.filter((node) => node.state !== "DEAD");
   const resource = (name) =>
     view.isLive
-      ? { label: `${name}s in use`, value: amount(name, used[name] ?? 0), hint: `of ${amount(name, total[name] ?? 0)}` }
+      ? {
+          label: `${name}s in use`,
+          value: amount(name, used[name] ?? 0),
+          hint: `of ${amount(name, total[name] ?? 0)}`,
+        }
       : { label: `${name}s`, value: amount(name, total[name] ?? 0) };
   return tiles([
-    { label: "Nodes", value: count(nodes.length), hint: view.isLive && `${count(alive.length)} alive` },
+    {
+      label: "Nodes",
+      value: count(nodes.length),
+      hint: view.isLive && `${count(alive.length)} alive`,
+    },
     resource("CPU"),
     total.GPU > 0 && resource("GPU"),
     {
@@ -63,15 +72,26 @@ function pending(view, rows) {
   const name = (row) =>
     row.kind === "placement group"
       ? row.name || "(unnamed)"
-      : h("a", { href: view.link("tasks", null, { show: "list", name: row.name, state: "PENDING_NODE_ASSIGNMENT" }) }, row.name);
+      : h(
+          "a",
+          {
+            href: view.link("tasks", null, {
+              show: "list",
+              name: row.name,
+              state: "PENDING_NODE_ASSIGNMENT",
+            }),
+          },
+          row.name,
+        );
   return table(
     "Pending",
     [
-      { label: "What", cell: (row) => [name(row), note(plural(row.count, row.kind))] },
+      { label: "What", cell: (row) => name(row) },
+      { label: "How many", cell: (row) => plural(row.count, row.kind) },
       { label: "Why", wide: true, cell: (row) => row.reason ?? "It waits for its turn." },
     ],
     rows,
-    { empty: view.isLive ? "Nothing is waiting for a place to run." : "The session has ended, so nothing is waiting." },
+    { empty: "Nothing is waiting for a place to run." },
   );
 }
 
@@ -79,8 +99,13 @@ function failures(view, rows) {
   return table(
     "Recent failures",
     [
-      { label: "Task", cell: (row) => [taskLink(view, row, row.name), note(moment(row.end_time_ms))] },
-      { label: "Error", wide: true, cell: (row) => lastLine(row.error_message) ?? words(row.error_type) },
+      { label: "Task", cell: (row) => taskLink(view, row, row.name) },
+      { label: "When", cell: (row) => moment(row.end_time_ms) },
+      {
+        label: "Error",
+        wide: true,
+        cell: (row) => lastLine(row.error_message) ?? words(row.error_type),
+      },
     ],
     rows,
     { empty: "No task has failed.", key: attemptKey },
@@ -89,9 +114,13 @@ function failures(view, rows) {
 
 function subcluster(view, { name, total, used, nodes }, isAlone) {
   const share = (resource, have, using) =>
-    view.isLive ? `${amount(resource, using[resource] ?? 0)} of ${amount(resource, have[resource])}` : amount(resource, have[resource]);
+    view.isLive
+      ? `${amount(resource, using[resource] ?? 0)} of ${amount(resource, have[resource])}`
+      : amount(resource, have[resource]);
   // Ray gives each node a resource named after its address.
-  const resources = Object.keys(total).filter((resource) => total[resource] > 0 && !resource.startsWith("node:"));
+  const resources = Object.keys(total).filter(
+    (resource) => total[resource] > 0 && !resource.startsWith("node:"),
+  );
   const usage = (resource) =>
     h(
       "div",
@@ -103,9 +132,13 @@ function subcluster(view, { name, total, used, nodes }, isAlone) {
     total[resource] > 0 && {
       label: `${resource}s`,
       numeric: true,
-      cell: (node) => (node.resources_total[resource] ? share(resource, node.resources_total, node.resources_used ?? {}) : null),
+      cell: (node) =>
+        node.resources_total[resource]
+          ? share(resource, node.resources_total, node.resources_used ?? {})
+          : null,
     };
-  const ownLabels = (node) => Object.entries(node.labels ?? {}).filter(([key]) => key !== "ray.io/node-id");
+  const ownLabels = (node) =>
+    Object.entries(node.labels ?? {}).filter(([key]) => key !== "ray.io/node-id");
   const title = name ? `Subcluster ${name}` : isAlone ? "Nodes" : "In no subcluster";
   return card(
     title,
@@ -113,13 +146,23 @@ function subcluster(view, { name, total, used, nodes }, isAlone) {
     table(
       title,
       [
-        { label: "Node", cell: (node) => [h("code", { title: node.node_id }, shortId(node.node_id)), node.is_head_node && " (head)"] },
+        {
+          label: "Node",
+          cell: (node) => [
+            h("code", { title: node.node_id }, shortId(node.node_id)),
+            node.is_head_node && " (head)",
+          ],
+        },
         { label: "State", cell: (node) => badge(node.state) },
         { label: "Address", cell: (node) => node.node_ip },
         held("CPU"),
         held("GPU"),
         { label: "Labels", wide: true, cell: (node) => pairs(Object.fromEntries(ownLabels(node))) },
-        nodes.some((node) => node.state_message) && { label: "Reason", wide: true, cell: (node) => node.state_message },
+        nodes.some((node) => node.state_message) && {
+          label: "Reason",
+          wide: true,
+          cell: (node) => node.state_message,
+        },
       ],
       nodes,
       { key: (node) => node.node_id },

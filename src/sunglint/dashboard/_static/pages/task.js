@@ -3,20 +3,37 @@
 import { ApiError } from "../api.js";
 import { h } from "../dom.js";
 import { clock, count, duration, pairs, words } from "../format.js";
-import { badge, card, columns, facts, heading, idLink, note, notice, pre, table } from "../parts.js";
+import {
+  badge,
+  card,
+  columns,
+  facts,
+  heading,
+  idLink,
+  note,
+  notice,
+  pre,
+  table,
+} from "../parts.js";
 import { attemptKey, logCard } from "./attempts.js";
 
 export async function taskPage(view) {
   const path = `tasks/${encodeURIComponent(view.id)}`;
   const { attempts, total_attempts: total } = await view.api(path);
   const asked = view.params.attempt;
-  const chosen = asked ? attempts.find((each) => String(each.attempt_number) === asked) : attempts.at(-1);
+  const chosen = asked
+    ? attempts.find((each) => String(each.attempt_number) === asked)
+    : attempts.at(-1);
   if (!chosen) throw new ApiError(404, `Task ${view.id} has no attempt ${asked} to show.`);
   return [
-    heading(chosen.name ?? view.id, { parent: { label: "Tasks", href: view.link("tasks") }, aside: badge(chosen.state) }),
+    heading(chosen.name ?? view.id, {
+      parent: { label: "Tasks", href: view.link("tasks") },
+      aside: badge(chosen.state),
+    }),
     chosen.pending_reason && notice(chosen.pending_reason),
     card(`Attempt ${chosen.attempt_number}`, about(view, chosen)),
-    chosen.error_message && card("Error", note(words(chosen.error_type)), pre("Traceback", chosen.error_message)),
+    chosen.error_message &&
+      card("Error", note(words(chosen.error_type)), pre("Traceback", chosen.error_message)),
     columns(
       card(
         "Attempts",
@@ -49,7 +66,10 @@ function attemptsTable(view, attempts, chosen) {
   const link = (row) =>
     h(
       "a",
-      { href: view.with({ attempt: row.attempt_number }), "aria-current": row === chosen && "true" },
+      {
+        href: view.with({ attempt: row.attempt_number }),
+        "aria-current": row === chosen && "true",
+      },
       `Attempt ${row.attempt_number}`,
     );
   return table(
@@ -72,7 +92,11 @@ function steps(events) {
     [
       { label: "State", cell: (row) => badge(row.state) },
       { label: "From", cell: (row) => clock(row.created_ms) },
-      { label: "For", numeric: true, cell: (row) => row.next && duration(Math.max(0, row.next.created_ms - row.created_ms)) },
+      {
+        label: "For",
+        numeric: true,
+        cell: (row) => row.next && duration(Math.max(0, row.next.created_ms - row.created_ms)),
+      },
     ],
     rows,
   );
@@ -82,8 +106,20 @@ function steps(events) {
 function log(view, path, attempt) {
   const other = (value, text) => note(h("a", { href: view.with({ log: value }) }, text));
   if (view.params.log === "worker") {
-    return logCard(view, "Log", `workers/${attempt.worker_id}/log`, {}, other(null, "Show only this attempt's output"));
+    return logCard(
+      view,
+      "Log",
+      `workers/${attempt.worker_id}/log`,
+      {},
+      other(null, "Show only this attempt's output"),
+    );
   }
   const params = { attempt: attempt.attempt_number };
-  return logCard(view, "Log", `${path}/log`, params, other("worker", "Show all of its worker's output"));
+  return logCard(
+    view,
+    "Log",
+    `${path}/log`,
+    params,
+    other("worker", "Show all of its worker's output"),
+  );
 }

@@ -16,15 +16,27 @@ export default async function render(view) {
   const show = ["list", "timeline"].includes(view.params.show) ? view.params.show : null;
   const summary = await fetchSummary(view, show === null);
   if (summary.total === 0) {
-    const hint = ["Each call of ", h("code", {}, ".remote()"), " is counted here, with its attempts, error and log."];
+    const hint = [
+      "Each call of ",
+      h("code", {}, ".remote()"),
+      " is counted here, with its attempts, error and log.",
+    ];
     return [heading("Tasks"), empty("No tasks in this session", hint)];
   }
   const states = statesOf(summary.state_counts, USUAL_STATES);
-  const tab = (value, label) => ({ label, href: view.link("tasks", null, { show: value }), current: value === show });
+  const tab = (value, label) => ({
+    label,
+    href: view.link("tasks", null, { show: value }),
+    current: value === show,
+  });
   return [
     heading("Tasks"),
     stateTiles(view, "Attempts", summary.state_counts, states),
-    tabs("Views of tasks", [tab(null, "By function"), tab("list", "Attempts"), tab("timeline", "Timeline")]),
+    tabs("Views of tasks", [
+      tab(null, "By function"),
+      tab("list", "Attempts"),
+      tab("timeline", "Timeline"),
+    ]),
     show === null && byFunction(view, summary, states),
     show === "list" && (await attempts(view, states)),
     show === "timeline" && (await workerTimeline(view)),
@@ -32,7 +44,11 @@ export default async function render(view) {
 }
 
 function byFunction(view, summary, states) {
-  const percentile = (label) => ({ label, numeric: true, cell: (row) => duration(row.duration_ms?.[label]) });
+  const percentile = (label) => ({
+    label,
+    numeric: true,
+    cell: (row) => duration(row.duration_ms?.[label]),
+  });
   const extra = ["p50", "p90", "p99", "max"].map(percentile);
   return card(
     "By function",

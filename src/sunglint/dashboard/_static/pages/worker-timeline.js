@@ -13,7 +13,8 @@ export async function workerTimeline(view) {
   const { since_ms, until_ms } = view.params;
   const found = await view.api("timeline", { since_ms, until_ms });
   const range = since_ms && until_ms ? [Number(since_ms), Number(until_ms)] : null;
-  const zoomLink = (to) => view.with({ since_ms: to && Math.floor(to[0]), until_ms: to && Math.ceil(to[1]) });
+  const zoomLink = (to) =>
+    view.with({ since_ms: to && Math.floor(to[0]), until_ms: to && Math.ceil(to[1]) });
   const shown =
     found.total > found.bars.length
       ? `The failures and the longest: ${count(found.bars.length)} of ${plural(found.total, "attempt")}. Zoom in for the rest.`
@@ -24,9 +25,17 @@ export async function workerTimeline(view) {
       "nav",
       { class: "pager", "aria-label": "Range of time" },
       h("span", { class: "muted" }, shown),
-      moves(range ?? [found.start_ms, found.end_ms]).map(([label, to]) => h("a", { class: "button", href: zoomLink(to) }, label)),
+      moves(range ?? [found.start_ms, found.end_ms]).map(([label, to]) =>
+        h("a", { class: "button", href: zoomLink(to) }, label),
+      ),
     ),
-    timeline({ label: "Task attempts by worker", laneTitle: "Worker", spans: spans(view, found), range, zoomLink }),
+    timeline({
+      label: "Task attempts by worker",
+      laneTitle: "Worker",
+      spans: spans(view, found),
+      range,
+      zoomLink,
+    }),
   );
 }
 
@@ -44,10 +53,14 @@ function moves([start, end]) {
 
 /** The functions that took longest have a colour each. */
 function spans(view, { workers, bars }) {
-  const lanes = new Map(workers.map((worker, index) => [worker.worker_id, { index, pid: worker.pid }]));
+  const lanes = new Map(
+    workers.map((worker, index) => [worker.worker_id, { index, pid: worker.pid }]),
+  );
   const time = (group) => group.reduce((sum, bar) => sum + bar.end_ms - bar.start_ms, 0);
   const sound = bars.filter((bar) => bar.state !== "FAILED");
-  const longest = [...Map.groupBy(sound, (bar) => bar.name)].sort(([, a], [, b]) => time(b) - time(a));
+  const longest = [...Map.groupBy(sound, (bar) => bar.name)].sort(
+    ([, a], [, b]) => time(b) - time(a),
+  );
   const named = new Set(longest.slice(0, NAMED_FUNCTIONS).map(([name]) => name));
   const legend = (bar) => {
     if (bar.state === "FAILED") return { name: "Failed", tone: "bad" };

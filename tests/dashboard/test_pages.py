@@ -1,0 +1,215 @@
+"""The pages for sessions, tasks and actors, in Chromium, over the scenario's live session."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from .scenario import HOSTILE, SQUARES
+
+
+def rows(page, table):
+    return page.get_by_role("table", name=table, exact=True).locator("tbody tr")
+
+
+def link(page, name):
+    return page.get_by_role("link", name=name, exact=True)
+
+
+def title(page):
+    return page.get_by_role("heading", level=1)
+
+
+def test_the_list_of_sessions_leads_to_an_overview_by_subcluster(open_page, live_dashboard, live):
+    page = open_page(live_dashboard, "/")
+    expect(rows(page, "Sessions").filter(has_text=live.name)).to_contain_text("Live")
+    link(page, live.name).click()
+    for name, node_id in live.facts["nodes"].items():
+        expect(rows(page, f"Subcluster {name}")).to_contain_text([node_id])
+        expect(rows(page, f"Subcluster {name}")).to_contain_text(["0 of 2"])
+    expect(rows(page, "Pending")).to_have_text([re.compile("stranded1 task.*absent")])
+    expect(rows(page, "Recent failures").filter(has_text="broken")).to_contain_text(HOSTILE)
+    expect(page).to_have_title(f"Overview · {live.name} · Sunglint")
+
+
+def test_counts_are_exact_and_lead_to_a_task_with_its_attempts(visit):
+    page = visit("tasks")
+
+    def counts(name):
+        row = rows(page, "Counts by function").filter(has=link(page, name))
+        head = page.get_by_role("columnheader").all_inner_texts()
+        cells = dict(zip(head, row.get_by_role("cell").all_inner_texts(), strict=True))
+        return [int(cells[column]) for column in ("Total", "Pending", "Finished", "Failed")]
+
+    assert [counts(name) for name in ("square", "flaky", "stranded", HOSTILE)] == [
+        [SQUARES, 0, SQUARES, 0],
+        [2, 0, 1, 1],
+        [1, 1, 0, 0],
+        [1, 0, 1, 0],
+    ]
+    link(page, "flaky").click()
+    rows(page, "Attempts").filter(has_text="Finished").get_by_role("link").click()
+    expect(title(page)).to_have_text("flaky")
+    expect(rows(page, "Attempts")).to_contain_text(["Failed", "Finished"])
+    expect(page.get_by_label("Traceback")).to_have_count(0)
+    link(page, "Attempt 0").click()
+    expect(page.get_by_label("Traceback")).to_contain_text("ConnectionError: The first try fails.")
+
+
+def test_hostile_names_tracebacks_and_logs_stay_text(visit, live):
+    page = visit(f"tasks/{live.facts['tasks']['broken']}")
+    expect(page.get_by_label("Traceback")).to_contain_text(f"ValueError: {HOSTILE}")
+    expect(page.get_by_role("group", name="Log")).to_have_text("about to break")
+    link(page, "Standard error").click()
+    expect(page.get_by_role("region", name="Log")).to_contain_text("Nothing was printed")
+
+    page = visit(f"tasks/{live.facts['tasks'][HOSTILE]}")
+    expect(title(page)).to_have_text(HOSTILE)
+    link(page, "Actors").click()
+    link(page, "Keeper").click()
+    rows(page, "Actors").filter(has_text=HOSTILE).get_by_role("link").click()
+    expect(page.get_by_role("region", name="Actor", exact=True)).to_contain_text(HOSTILE)
+    expect(page.get_by_role("group", name="Log")).to_have_text(HOSTILE)
+    expect(rows(page, "Calls")).to_contain_text(["Keeper.speak"])
+    expect(rows(page, "Starts")).to_contain_text(["Finished"])
+
+
+def test_filters_order_and_page_are_in_the_address_and_back_works(visit):
+    page = visit("tasks?show=list")
+    link(page, "Next").click()
+    expect(page.get_by_label("Pages of rows")).to_contain_text("Rows 51 to ")
+    page.get_by_label("Name contains").fill("squa")
+    page.get_by_label("State").select_option("Finished")
+    page.get_by_role("button", name="Filter").click()
+    expect(page.get_by_label("Pages of rows")).to_contain_text(f"1 to {SQUARES} of {SQUARES}")
+    link(page, "Duration").click()
+    expect(page.locator("[aria-sort=descending]")).to_have_text("Duration")
+    shown = rows(page, "Attempts").all_inner_texts()
+    assert page.url.endswith("?show=list&contains=squa&state=FINISHED&order_by=-duration_ms")
+
+    page.reload()
+    expect(rows(page, "Attempts")).to_have_text(shown, use_inner_text=True)
+    expect(page.get_by_label("Name contains")).to_have_value("squa")
+    page.go_back()
+    page.go_back()
+    expect(page.get_by_label("Pages of rows")).to_contain_text("Rows 51 to ")
+    expect(page.get_by_label("Name contains")).to_have_value("")
+    expect(page.get_by_label("State")).to_have_value("")
+
+
+def test_the_timeline_keeps_its_zoom_in_the_address_and_has_a_table(visit):
+    page = visit("tasks?show=timeline")
+    expect(page.locator(".legendtext").filter(has_text="Failed")).to_be_visible()
+    page.get_by_text("Show as table").click()
+    spans = rows(page, "Task attempts by worker")
+    expect(spans.filter(has_text="Finished: square")).to_have_count(SQUARES)
+    expect(spans.filter(has_text=HOSTILE)).not_to_have_count(0)
+
+    area = page.locator(".nsewdrag").bounding_box()
+    page.mouse.move(area["x"] + area["width"] * 0.7, area["y"] + 30)
+    page.mouse.down()
+    page.mouse.move(area["x"] + area["width"] * 0.95, area["y"] + 30, steps=3)
+    page.mouse.up()
+    expect(page).to_have_url(re.compile(r"since_ms=\d+&until_ms=\d+$"))
+    expect(spans.filter(has_text="Finished: square")).to_have_count(0)
+    link(page, "Whole session").click()
+    expect(spans.filter(has_text="Finished: square")).to_have_count(SQUARES)
+
+
+def test_a_chart_draws_markup_as_text_and_keeps_its_zoom_when_redrawn(visit):
+    page = visit("tasks?show=timeline")
+    name = "<b>a</b>&lt;%{x}$y$<br>"
+    draw = """async ([name, y]) => {
+        const { chart } = await import("/static/charts.js");
+        const { patch } = await import("/static/dom.js");
+        if (!window.holder) document.body.prepend(window.holder = document.createElement("aside"));
+        patch(holder, chart({
+            label: "Test", x: { title: name }, y: { title: name },
+            series: [{ name, x: y.map((_, index) => index), y, text: y.map(() => name) }],
+            markers: [{ x: 0, name, text: name }],
+        }));
+    }"""
+    page.evaluate(draw, [name, [1, 1, 1]])
+    chart = page.locator("aside")
+    expect(chart.locator(".legendtext, .xtitle, .ytitle")).to_have_text([name] * 4)
+    chart.locator(".point").nth(1).hover(force=True)
+    expect(chart.locator(".hovertext .line")).to_have_text([f"{name}: 1", "1", name])
+
+    x_range = "document.querySelector('aside .plot').layout.xaxis.range"
+    area = chart.locator(".nsewdrag").first.bounding_box()
+    page.mouse.down()
+    page.mouse.move(area["x"] + area["width"] * 0.8, area["y"] + area["height"] / 2, steps=3)
+    page.mouse.up()
+    expect(chart.get_by_role("button", name="Reset zoom")).to_be_visible()
+    zoomed = page.evaluate(x_range)
+    page.evaluate(draw, [name, [1] * 9])
+    page.wait_for_function("() => document.querySelector('aside .plot').data[0].y.length === 9")
+    assert page.evaluate(x_range) == zoomed
+    chart.get_by_role("button", name="Reset zoom").click()
+    page.wait_for_function(f"() => {x_range}[1] >= 8")
+
+
+def test_a_keyboard_reaches_a_task_and_another_session(visit):
+    page = visit("overview")
+
+    def tab_to(target, key="Tab"):
+        for _ in range(40):
+            page.keyboard.press(key)
+            if target.evaluate("element => element === document.activeElement"):
+                expect(target).to_have_css("outline-style", "solid")
+                return
+        pytest.fail(f"{key} never reaches {target}")
+
+    page.keyboard.press("Tab")
+    expect(link(page, "Skip to content")).to_be_in_viewport()
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("main")).to_be_focused()
+    tab_to(link(page, "Tasks"), "Shift+Tab")
+    page.keyboard.press("Enter")
+    tab_to(link(page, "Attempts"))
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("Name contains")).to_be_visible()
+    tab_to(page.get_by_label("Name contains"))
+    page.keyboard.type("broken\n")
+    expect(rows(page, "Attempts")).to_have_count(1)
+    expect(page.get_by_label("Name contains")).to_be_focused()
+    tab_to(rows(page, "Attempts").get_by_role("link"))
+    page.keyboard.press("Enter")
+    expect(title(page)).to_have_text("broken")
+    tab_to(page.locator("#switcher summary"), "Shift+Tab")
+    page.keyboard.press("Enter")
+    tab_to(link(page, "All sessions…"))
+    page.keyboard.press("Enter")
+    expect(title(page)).to_have_text("Sessions")
+
+
+def test_the_theme_follows_the_system_until_the_reader_chooses(visit):
+    page = visit("tasks?show=timeline", color_scheme="dark")
+
+    def expect_surfaces(colour):
+        for surface in (".card", ".main-svg"):
+            expect(page.locator(surface).first).to_have_css("background-color", colour)
+
+    expect_surfaces("rgb(23, 27, 35)")
+    page.get_by_role("button", name="Dark theme", pressed=True).click()
+    expect_surfaces("rgb(255, 255, 255)")
+    page.reload()
+    expect_surfaces("rgb(255, 255, 255)")
+
+
+def test_no_page_overflows_a_narrow_window(visit):
+    page = visit("overview", viewport={"width": 380, "height": 700})
+    for name in ("Tasks", "Actors", "Train", "Data", "Serve", "Overview"):
+        page.get_by_label("Pages", exact=True).get_by_role("link", name=name).click()
+        expect(page.locator("#pages [aria-current]")).to_have_text(name)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 380, name
+
+
+def test_a_bad_link_says_why_and_offers_a_way_on(visit, live):
+    page = visit("tasks/00000000000000ff", tolerate="status of 40")
+    expect(page.get_by_role("main")).to_contain_text(re.compile("Not found.*00000000000000ff"))
+    for view, reason in [("nowhere", 'no page "nowhere"'), ("tasks?show=list&order_by=hue", "hue")]:
+        page.evaluate("to => location.hash = to", f"/sessions/{live.name}/{view}")
+        expect(page.get_by_role("main")).to_contain_text(reason)
+    link(page, "Back to Tasks").click()
+    expect(title(page)).to_have_text("Tasks")
