@@ -84,4 +84,4 @@ $(DEMO_VENV)/demo-installed: $(DEMO_VENV)/versions.txt pyproject.toml
 	{ echo 'Sunglint needs Python 3.10 or newer. Name one, as in: make demo PYTHON=python3.12'; exit 1; }
 	test -x $*/bin/pip || $(PYTHON) -m venv $*
 	@if $*/bin/python -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then cp $< $@; \
-	else sed -E '/^(torch|ray)==/!s/==.*//' $< > $@; fi
+	else sed -E '/^(torch|ray)==/!s/==[^;]*//' $< > $@; fi
