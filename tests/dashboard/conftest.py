@@ -46,7 +46,7 @@ def chromium():
 
 @pytest.fixture(scope="module")
 def browser(chromium):
-    """Playwright runs an event loop in this thread, so it must not outlast the tests that use it."""
+    """Playwright runs an event loop in this thread, so it must not outlast its tests."""
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=PATIENCE_MS)

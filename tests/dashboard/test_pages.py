@@ -149,7 +149,7 @@ def test_a_chart_draws_markup_as_text_and_keeps_its_zoom_when_redrawn(visit):
     page.wait_for_function(f"() => {x_range}[1] >= 8")
 
 
-def test_a_keyboard_reaches_a_task_and_another_session(visit):
+def test_a_keyboard_reaches_a_task_and_the_other_sessions(visit):
     page = visit("overview")
 
     def tab_to(target, key="Tab"):
@@ -193,8 +193,9 @@ def test_the_theme_follows_the_system_until_the_reader_chooses(visit):
     expect_surfaces("rgb(23, 27, 35)")
     page.get_by_role("button", name="Dark theme", pressed=True).click()
     expect_surfaces("rgb(255, 255, 255)")
+    link(page, "Overview").click()
     page.reload()
-    expect_surfaces("rgb(255, 255, 255)")
+    expect(page.locator(".card").first).to_have_css("background-color", "rgb(255, 255, 255)")
 
 
 def test_no_page_overflows_a_narrow_window(visit):

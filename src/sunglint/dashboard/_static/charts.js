@@ -8,6 +8,7 @@ const SHAPE_OF_TONE = { bad: "x", good: "diamond", warn: "triangle-up" };
 const SHAPES = ["triangle-down", "square", "circle", "star"];
 const DASHES = ["solid", "dash", "dot", "dashdot"];
 const LANE_HEIGHT = 26;
+const MOST_LANES = 40; // Beyond this, lanes get thinner and only some are named.
 const TICK_LENGTH = 28;
 
 /**
@@ -83,11 +84,12 @@ export function timeline({ label, laneTitle, spans, markers = [], range, zoomLin
   const lanes = new Map(
     [...new Set(spans.map((span) => span.lane))].map((lane, index) => [lane, index]),
   );
+  const named = [...lanes].filter(([, index]) => index % Math.ceil(lanes.size / MOST_LANES) === 0);
   const say = (span) =>
     `${clock(span.start)} to ${clock(span.end)}, ${duration(span.end - span.start)}`;
   return figure({
     label,
-    height: 100 + LANE_HEIGHT * Math.min(lanes.size, 40),
+    height: 100 + LANE_HEIGHT * Math.min(lanes.size, MOST_LANES),
     isEmpty: spans.length === 0,
     range,
     zoomLink,
@@ -140,8 +142,8 @@ export function timeline({ label, laneTitle, spans, markers = [], range, zoomLin
           yaxis: {
             ...axis({ title: laneTitle }, theme),
             domain: marks.below,
-            tickvals: [...lanes.values()],
-            ticktext: [...lanes.keys()].map((lane) => plain(shorten(lane))),
+            tickvals: named.map(([, index]) => index),
+            ticktext: named.map(([lane]) => plain(shorten(lane))),
             range: [lanes.size - 0.5, -0.5],
             fixedrange: true,
             showgrid: false,

@@ -37,6 +37,7 @@ class ChartFigure extends HTMLElement {
   #resizes = new ResizeObserver(() => this.#draw());
   #redraw = () => this.#draw();
   #zooms = 0;
+  #drawn = null;
   #isHeld = false;
   #isWired = false;
 
@@ -55,6 +56,7 @@ class ChartFigure extends HTMLElement {
     this.#resizes.disconnect();
     themeChanges.removeEventListener("change", this.#redraw);
     window.Plotly?.purge(this.#plot);
+    this.#drawn = null;
     this.#isWired = false;
   }
 
@@ -73,7 +75,12 @@ class ChartFigure extends HTMLElement {
       const size = { width: this.#plot.clientWidth, height: this.content.height };
       this.#plot.ariaLabel = this.content.label;
       const uirevision = `${this.#zooms} ${this.content.range}`; // The zoom lasts while this does.
-      await Plotly.react(this.#plot, data, { ...layout, ...size, uirevision }, CONFIG);
+      const wanted = { data, layout: { ...layout, ...size, uirevision }, config: CONFIG };
+      // Drawing is slow, and takes away the label under the pointer.
+      const text = JSON.stringify(wanted);
+      if (text === this.#drawn) return;
+      this.#drawn = text;
+      await Plotly.react(this.#plot, wanted);
       if (this.isConnected && !this.#isWired) this.#wire();
     } catch (error) {
       if (!this.isConnected) return;
@@ -105,12 +112,12 @@ class ChartFigure extends HTMLElement {
   /** Drawing in the middle of a drag would end it. */
   #hold() {
     this.#isHeld = true;
-    const drawn = this.content;
+    const before = this.content;
     const held = new AbortController();
     const release = () => {
       held.abort();
       this.#isHeld = false;
-      if (this.content !== drawn) setTimeout(this.#redraw); // After Plotly has ended the drag.
+      if (this.content !== before) setTimeout(this.#redraw); // After Plotly has ended the drag.
     };
     for (const end of ["pointerup", "pointercancel"])
       addEventListener(end, release, { signal: held.signal });

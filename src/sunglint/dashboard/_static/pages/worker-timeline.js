@@ -53,8 +53,11 @@ function moves([start, end]) {
 
 /** The functions that took longest have a colour each. */
 function spans(view, { workers, bars }) {
+  const byPid = Map.groupBy(workers, (worker) => worker.pid);
+  const label = ({ pid, worker_id: id }) =>
+    byPid.get(pid).length > 1 ? `pid ${pid} (${id.slice(-6)})` : `pid ${pid}`;
   const lanes = new Map(
-    workers.map((worker, index) => [worker.worker_id, { index, pid: worker.pid }]),
+    workers.map((worker, index) => [worker.worker_id, { index, label: label(worker) }]),
   );
   const time = (group) => group.reduce((sum, bar) => sum + bar.end_ms - bar.start_ms, 0);
   const sound = bars.filter((bar) => bar.state !== "FAILED");
@@ -71,7 +74,7 @@ function spans(view, { workers, bars }) {
     .toSorted((a, b) => order(a) - order(b))
     .map((bar) => ({
       ...legend(bar),
-      lane: `pid ${lanes.get(bar.worker_id)?.pid ?? "unknown"}`,
+      lane: lanes.get(bar.worker_id)?.label ?? "Unknown",
       start: bar.start_ms,
       end: bar.end_ms,
       text: `${nameOf(bar.state)}: ${bar.name}`,
