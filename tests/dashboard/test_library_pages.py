@@ -59,7 +59,7 @@ def test_a_run_shows_its_crash_and_its_recovery(visit):
     assert rows(page, "Runs", "Run", "State", "Restarts") == [(RUN_NAME, "Finished", "1")]
     follow(page, RUN_NAME)
     assert rows(page, "Attempts", "Outcome", "Workers", "Reports", "Whose fault") == [
-        ("Restarting", "2", str(CRASH_AT - 1), "The system (SIGKILL), on rank 1"),
+        ("Restarted", "2", str(CRASH_AT - 1), "The system (SIGKILL), on rank 1"),
         ("Finished", "2", str(STEPS - RESUMED_AT + 1), "\N{EN DASH}"),
     ]
     shown = tiles(page)

@@ -1,6 +1,7 @@
 """What the libraries' pages are told of long stories, of killed ones, and of last moments."""
 
 import asyncio
+import itertools
 import json
 import math
 import os
@@ -142,11 +143,14 @@ def test_hours_of_traffic_keep_their_sum_and_their_peaks():
     records = [record(start, requests=10, running_s=20) for start in range(0, 86_400, 10)]
     records += [record(500, requests=990), record(500, most_queued=4), record(500, most_queued=3)]
     records.append(record(900, requests=1, steps=60))
-    series = traffic.over_time(records, 0, 86_399)
+    series = traffic.over_time(records, 0, 86_400)
     assert len(series["time_ms"]) <= 400
-    assert sum(series["requests_per_s"]) * series["step_s"] == pytest.approx(87_391, abs=0.5)
+    spans = itertools.pairwise([*series["time_ms"], series["end_time_ms"]])
+    rates = zip(series["requests_per_s"], spans, strict=True)
+    total = sum(rate * (end - start) / 1000 for rate, (start, end) in rates)
+    assert total == pytest.approx(86_400 + 990 + 1, abs=0.5)
     assert (max(series["peak_requests_per_s"]), max(series["most_queued"])) == (100, 7)
-    assert set(series["running"][:-1]) == {2}
+    assert set(series["running"]) == {2}
 
 
 def test_the_last_requests_before_a_shutdown_are_counted(start):

@@ -18,7 +18,7 @@ _TOTALS = ("requests", "errors", "turned_away")
 _MOST_ROWS = 500
 _POINTS = 1000
 _QUIET_S = 2
-"""How much of the silence on either side of the last activity a chart shows."""
+"""How much of the silence after the last activity a chart shows."""
 
 
 def list_deployments(history: History) -> Row:
@@ -47,23 +47,28 @@ def describe_deployment(history: History, app: str, name: str, window_s: float) 
     if not (statuses := by_kind["serve.deployment"]):
         return None
     sources, session_end = _sources(history)[app, name], events.session_end(history)
-    latest = max(each.at for each in [*sources, *statuses, *by_kind["serve.replica"]])
-    end = max(latest, min(latest + _QUIET_S, session_end or time.time()))
+    changes = [*statuses, *by_kind["serve.replica"]]
+    latest = max([each.at for each in changes] + [traffic.end_of(each.fields) for each in sources])
+    # A window that is still open has no record yet, and must not be shown as one without traffic.
+    unrecorded_s = 1 + max((each.fields["step_s"] for each in sources), default=0)
+    end = max(latest, min(latest + _QUIET_S, session_end or time.time() - unrecorded_s))
     start = max(statuses[0].at, end - window_s)
     records = [
         each.fields
         for source in sources
         if source.at >= start
         for each in events.select(history, "subject = ? AND +at >= ?", source.subject, start)
+        if traffic.end_of(each.fields) > start
     ]
+    series = traffic.over_time(records, start, end)
+    end = series["end_time_ms"] / 1000
     replicas, counts = _replicas(by_kind["serve.replica"])
     targets = [(each.at, each.fields["target"]) for each in statuses]
     serving = counts[-1][1] if counts else 0
     return {
         **_summary(statuses[-1], serving, sources, session_end is not None),
         "start_time_ms": events.in_ms(start),
-        "end_time_ms": events.in_ms(end),
-        "traffic": traffic.over_time(records, start, end),
+        "traffic": series,
         "serving_replicas": _steps(counts, start, end),
         "target_replicas": _steps(targets, start, end),
         "decisions": [

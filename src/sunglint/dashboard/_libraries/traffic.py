@@ -14,13 +14,19 @@ _ADDED = ("requests", "errors", "turned_away", "running_s", "queued_s")
 _SHARES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 
 
+def end_of(record: Row) -> float:
+    return float(record["start"] + record["steps"] * record["step_s"])
+
+
 def over_time(records: Sequence[Row], start: float, end: float) -> Row:
     """Columns with a row for each `step_s`. Peaks are those of the records' own steps."""
     unit_s = max((record["step_s"] for record in records), default=1)
-    first, last = math.floor(start / unit_s), math.floor(end / unit_s)
-    width = max(1, math.ceil((last - first + 1) / _MOST_POINTS))
-    first -= first % width  # So that a live chart's stretches stay where they are.
-    rows = range(max(1, (last - first) // width + 1))
+    begins, ends = math.floor(start / unit_s), math.ceil(end / unit_s)
+    ends = max(ends, begins + 1)
+    width = math.ceil((ends - begins) / (_MOST_POINTS - 1))
+    first = begins - begins % width  # So that a live chart's rows stay where they are.
+    rows = range(math.ceil((ends - first) / width))
+    edges = [unit_s * min(max(begins, first + row * width), ends) for row in range(len(rows) + 1)]
     sums = {name: [0.0 for _ in rows] for name in _ADDED}
     seconds: list[Counter[int]] = [Counter() for _ in rows]
     requests: dict[int, float] = defaultdict(float)
@@ -49,11 +55,15 @@ def over_time(records: Sequence[Row], start: float, end: float) -> Row:
         peak_rate[row_of(unit)] = max(peak_rate[row_of(unit)], count / unit_s)
     for (unit, _), count in queued.items():
         most_queued[row_of(unit)] = max(most_queued[row_of(unit)], count)
-    per_s = {name: [round(each / step_s, 4) for each in sums[name]] for name in _ADDED}
-    latencies = [percentiles_ms([counts]) for counts in seconds]
+    per_s = {
+        name: [round(sums[name][row] / (edges[row + 1] - edges[row]), 4) for row in rows]
+        for name in _ADDED
+    }
+    latencies = [_percentiles_ms([counts]) for counts in seconds]
     return {
         "step_s": step_s,
-        "time_ms": [1000 * (first * unit_s + row * step_s) for row in rows],
+        "time_ms": [1000 * edge for edge in edges[:-1]],
+        "end_time_ms": 1000 * edges[-1],
         "requests_per_s": [
             round(served + refused, 4)
             for served, refused in zip(per_s["requests"], per_s["turned_away"], strict=True)
@@ -65,11 +75,11 @@ def over_time(records: Sequence[Row], start: float, end: float) -> Row:
         "queued": per_s["queued_s"],
         "most_queued": most_queued,
         **{f"{name}_ms": [each[name] for each in latencies] for name in _SHARES},
-        "latency_ms": percentiles_ms(seconds),
+        "latency_ms": _percentiles_ms(seconds),
     }
 
 
-def percentiles_ms(parts: Iterable[Counter[int]]) -> dict[str, float | None]:
+def _percentiles_ms(parts: Iterable[Counter[int]]) -> dict[str, float | None]:
     counts: Counter[int] = Counter()
     for part in parts:
         counts.update(part)

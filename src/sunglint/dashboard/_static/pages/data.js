@@ -3,9 +3,28 @@
 import { chart } from "../charts.js";
 import { h } from "../dom.js";
 import { bytes, count, duration, moment, pairs, percent, plural } from "../format.js";
-import { badge, card, columns, empty, facts, heading, meter, note, pager, pre, shortId, table, tiles } from "../parts.js";
+import {
+  badge,
+  card,
+  columns,
+  empty,
+  facts,
+  heading,
+  meter,
+  note,
+  pager,
+  pre,
+  shortId,
+  table,
+  tiles,
+} from "../parts.js";
 
 const PAGE_SIZE = 50;
+const UNITS = [
+  ["GiB", 2 ** 30],
+  ["MiB", 2 ** 20],
+  ["KiB", 2 ** 10],
+];
 const ABORTED = "Its process ended first. These are the last figures that it recorded.";
 
 export default function render(view) {
@@ -18,10 +37,19 @@ const seconds = (value) => duration(1000 * value);
 async function allDatasets(view) {
   const page = await view.api("data", { limit: PAGE_SIZE, offset: view.params.offset });
   if (page.total === 0) {
-    return [heading("Data"), empty("No datasets have run", "A dataset appears here each time that it is read, written or materialized.")];
+    return [
+      heading("Data"),
+      empty(
+        "No datasets have run",
+        "A dataset appears here each time that it is read, written or materialized.",
+      ),
+    ];
   }
   const rows = [
-    { label: "Dataset", cell: (each) => h("a", { href: view.link("data", each.dataset_id) }, titleOf(each)) },
+    {
+      label: "Dataset",
+      cell: (each) => h("a", { href: view.link("data", each.dataset_id) }, titleOf(each)),
+    },
     { label: "State", cell: (each) => badge(each.state) },
     { label: "Started", cell: (each) => moment(each.start_time_ms) },
     { label: "Duration", numeric: true, cell: (each) => seconds(each.wall_s) },
@@ -34,7 +62,13 @@ async function allDatasets(view) {
     card(
       "Executions",
       table("Executions", rows, page.rows, { key: (each) => each.dataset_id }),
-      pager(view, { offset, shown: page.rows.length, nextOffset: page.next_offset, limit: PAGE_SIZE, total: page.total }),
+      pager(view, {
+        offset,
+        shown: page.rows.length,
+        nextOffset: page.next_offset,
+        limit: PAGE_SIZE,
+        total: page.total,
+      }),
     ),
   ];
 }
@@ -44,7 +78,8 @@ async function oneDataset(view) {
   const { operators, wall_s: wall } = dataset;
   const busy = operators.reduce((sum, each) => sum + each.busy_s, 0);
   // Two operators may share a name, so it is the longest that is looked for.
-  const slowest = dataset.slowest && operators.reduce((most, each) => (each.busy_s > most.busy_s ? each : most));
+  const slowest =
+    dataset.slowest && operators.reduce((most, each) => (each.busy_s > most.busy_s ? each : most));
   const bound = pairs(dataset.label_selector);
   return [
     heading(titleOf(dataset), {
@@ -55,16 +90,31 @@ async function oneDataset(view) {
     tiles([
       { label: "Duration", value: seconds(wall), hint: `From ${moment(dataset.start_time_ms)}` },
       { label: "Rows", value: count(dataset.rows) },
-      { label: "Rows a second", value: count(wall && dataset.rows !== null ? dataset.rows / wall : null) },
+      {
+        label: "Rows a second",
+        value: count(wall && dataset.rows !== null ? dataset.rows / wall : null),
+      },
       { label: "Memory budget", value: bytes(dataset.memory_budget) },
-      { label: "Consumer busy", value: percent(wall ? dataset.consumer_s / wall : null), hint: "Not waiting for data" },
+      {
+        label: "Consumer busy",
+        value: percent(wall ? dataset.consumer_s / wall : null),
+        hint: "Not waiting for data",
+      },
     ]),
     dataset.error && card("Error", pre("The error", dataset.error)),
     card(
       "Pipeline",
-      h("ol", { class: "pipeline" }, operators.map((each) => stage(each, each === slowest, busy))),
-      slowest && note(`The bottleneck is ${slowest.name}, with ${percent(slowest.busy_s / busy)} of the tasks' time.`),
-      dataset.consumer_s > wall / 2 && note("The consumer was busy most of the time, so a faster pipeline would gain little."),
+      h(
+        "ol",
+        { class: "pipeline" },
+        operators.map((each) => stage(each, each === slowest, busy)),
+      ),
+      slowest &&
+        note(
+          `The bottleneck is ${slowest.name}, with ${percent(slowest.busy_s / busy)} of the tasks' time.`,
+        ),
+      dataset.consumer_s > wall / 2 &&
+        note("The consumer was busy most of the time, so a faster pipeline would gain little."),
     ),
     overTime(dataset),
     card("Time by step", steps(operators, busy)),
@@ -77,13 +127,16 @@ function stage(operator, isSlowest, busy) {
     ? [operator.tasks_done, operator.tasks_expected]
     : [operator.rows_out, operator.rows_expected];
   const rows = operator.writes ? operator.rows_in : operator.rows_out;
-  const tasks = count(operator.tasks_done) + (operator.tasks_expected ? ` of ${count(operator.tasks_expected)}` : "");
+  const tasks =
+    count(operator.tasks_done) +
+    (operator.tasks_expected ? ` of ${count(operator.tasks_expected)}` : "");
   return h(
     "li",
     { class: isSlowest && "bottleneck" },
     h("h3", {}, operator.name),
     isSlowest && badge("BOTTLENECK", "warn"),
-    (expected > 0 || operator.finished) && meter(expected ? done : 1, expected || 1, `Progress of ${operator.name}`),
+    (expected > 0 || operator.finished) &&
+      meter(expected ? done : 1, expected || 1, `Progress of ${operator.name}`),
     facts([
       [operator.writes ? "Rows written" : "Rows out", count(rows)],
       ["Size", !operator.writes && bytes(operator.bytes_out)],
@@ -104,15 +157,40 @@ function overTime({ operators, samples }) {
   if (samples.length < 3) return null; // Its start and its end alone make no curve.
   const x = samples.map((sample) => sample.time_ms);
   const rate = (index) => (sample, at) => {
-    const [before, after] = at + 1 < samples.length ? [sample, samples[at + 1]] : [samples[at - 1], sample];
+    const [before, after] =
+      at + 1 < samples.length ? [sample, samples[at + 1]] : [samples[at - 1], sample];
     const elapsed = after.time_ms - before.time_ms;
     return elapsed > 0 ? (1000 * (after.rows_out[index] - before.rows_out[index])) / elapsed : null;
   };
-  const rates = operators.flatMap(({ name, writes }, index) => (writes ? [] : { name, kind: "step", x, y: samples.map(rate(index)) }));
-  const held = operators.map(({ name }, index) => ({ name, x, y: samples.map((sample) => sample.held_bytes[index] / 2 ** 20) }));
+  const rates = operators.flatMap(({ name, writes }, index) =>
+    writes ? [] : { name, kind: "step", x, y: samples.map(rate(index)) },
+  );
+  const most = Math.max(...operators.map((each) => each.peak_held_bytes));
+  const [unit, size] = UNITS.find(([, each]) => most >= each) ?? UNITS.at(-1);
+  const held = operators.map(({ name }, index) => ({
+    name,
+    x,
+    y: samples.map((sample) => sample.held_bytes[index] / size),
+  }));
   return columns(
-    card("Throughput", chart({ label: "Throughput", x: { time: true }, y: { title: "Rows a second" }, series: rates })),
-    card("Memory", chart({ label: "Memory", x: { time: true }, y: { title: "Output waiting (MiB)" }, series: held })),
+    card(
+      "Throughput",
+      chart({
+        label: "Throughput",
+        x: { time: true },
+        y: { title: "Rows a second" },
+        series: rates,
+      }),
+    ),
+    card(
+      "Memory",
+      chart({
+        label: "Memory",
+        x: { time: true },
+        y: { title: `Output waiting (${unit})` },
+        series: held,
+      }),
+    ),
   );
 }
 
@@ -133,10 +211,14 @@ function places({ operators, node_labels: labels }) {
   const rows = operators.flatMap(({ name, tasks_by_node: nodes }) =>
     Object.entries(nodes).map(([node, tasks]) => ({ name, node, tasks })),
   );
-  const labelsOf = (node) => Object.entries(labels[node] ?? {}).filter(([, value]) => value !== node);
+  const labelsOf = (node) =>
+    Object.entries(labels[node] ?? {}).filter(([, value]) => value !== node);
   const shown = [
     { label: "Operator", cell: (row) => row.name },
-    { label: "Node", cell: (row) => h("span", { class: "mono", title: row.node }, shortId(row.node)) },
+    {
+      label: "Node",
+      cell: (row) => h("span", { class: "mono", title: row.node }, shortId(row.node)),
+    },
     { label: "Labels", wide: true, cell: (row) => pairs(Object.fromEntries(labelsOf(row.node))) },
     { label: "Tasks", numeric: true, cell: (row) => count(row.tasks) },
   ];
