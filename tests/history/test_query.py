@@ -192,3 +192,26 @@ def test_a_descending_page_is_a_slice_of_the_whole_order(store, make, limit):
     question = {"order_by": "-duration_ms", "filters": [("worker_id", "=", "7")]}
     whole = ids(history, **question)
     assert ids(history, **question, limit=limit, offset=3) == whole[3 : 3 + limit]
+
+
+@pytest.mark.parametrize("order_by", ["name", "-name"])
+@pytest.mark.parametrize("filters", [[], [("state", "!=", "FAILED")], [("name", "!=", "b")]])
+def test_a_page_by_name_is_that_slice_of_the_whole_order(
+    store, make, monkeypatch, order_by, filters
+):
+    monkeypatch.setattr("sunglint.history.stretches._CHEAP_TO_SORT", 12)
+    names = {1: "c", 2: "a", "03": "c", 4: "b", 5: "d"}  # The definition 6 never arrives.
+    mix = [1, 1, "03", 1, 2, 4, 1, 5, 6, "03", 1]
+    states = ["FINISHED", "FAILED", "RUNNING"]
+    history = store(
+        [make.definition(*each) for each in names.items()],
+        [make.attempt(n, states[n % 3], definition_id=mix[n % 11]) for n in range(1, 67)],
+        max_attempts=35,
+    )
+    whole = list(history.rows(TASKS, Query(filters=filters, order_by=order_by)))
+    assert history.count(TASKS, Query(filters=filters)) == len(whole)
+    for offset in range(0, 70, 3):
+        page = history.page(
+            TASKS, Query(filters=filters, order_by=order_by, limit=9, offset=offset)
+        )
+        assert page.rows == whole[offset : offset + 9]

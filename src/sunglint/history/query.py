@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from sunglint.history.events import Id
 from sunglint.history.resources import DEFINITION, TASKS, Column, Resource, hex_sql
+from sunglint.history.schema import OPEN
 
 Filter = tuple[str, str, Any]
 Sql = tuple[str, list[Any]]
@@ -29,6 +30,11 @@ OPERATORS = {
 _FILTER = re.compile(r"\s*(\w+)\s*(!=|<=|>=|\*=|=|<|>|[^\w\s]+)(.*)", re.DOTALL)
 _LARGEST = 2**63 - 1
 _SAMPLE = 10_000
+_STORED_COUNTS = f"""
+    SELECT definition_id, state, total - dropped AS total FROM ended_counts
+    UNION ALL SELECT definition_id, state, count(*) FROM attempts INDEXED BY unfinished
+    WHERE {OPEN} GROUP BY state, definition_id
+"""
 
 
 class Query(Struct, frozen=True, kw_only=True):
@@ -43,12 +49,15 @@ class Query(Struct, frozen=True, kw_only=True):
     detail: bool = False
 
 
-def select(resource: Resource, query: Query) -> Sql:
+def select(resource: Resource, query: Query, definitions: list[Id] | None = None) -> Sql:
     """The rows, with the columns of `resource.columns(query.detail)`."""
     for name, value, least in (("limit", query.limit, 1), ("offset", query.offset, 0)):
         if (value is not None or name == "offset") and (type(value) is not int or value < least):
             raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     source, parameters = _matching(resource, query)
+    if definitions is not None:
+        source += " AND +t.definition_id IN (SELECT value FROM json_each(?))"
+        parameters.append(json.dumps(definitions))
     sort_value, direction = _order(resource, query.order_by)
     keys = [f"t.{key}" for key in resource.keys]
     order = ", ".join(f"{each} {direction}" for each in (["rank"] if sort_value else []) + keys)
@@ -82,16 +91,31 @@ def select(resource: Resource, query: Query) -> Sql:
 
 def count(resource: Resource, query: Query) -> Sql:
     """How many rows match, whatever the limit and offset."""
+    if counted := _from_counts(resource, query):
+        return f"SELECT ifnull(sum(total), 0) {counted[0]}", counted[1]
     source, parameters = _matching(resource, query)
     return f"SELECT count(*) {source}", parameters
+
+
+def tallies(resource: Resource, query: Query) -> Sql | None:
+    """Each definition's sort value, id and number of matches, in order, if the counts can tell."""
+    counted = _from_counts(resource, query)
+    if not (counted and query.order_by and query.limit):
+        return None
+    if _column(resource, query.order_by.removeprefix("-")).join != DEFINITION:
+        return None
+    sort_value, direction = _order(resource, query.order_by)
+    return (
+        f"SELECT {sort_value}, t.definition_id, sum(total) {counted[0]} "
+        f"GROUP BY 2 ORDER BY 1 {direction}",
+        counted[1],
+    )
 
 
 def dropped_attempts(query: Query) -> Sql:
     """How many attempts that might have matched have lost their rows."""
     filters = _checked(TASKS, query.filters)
-    # All that is known of such an attempt is its definition and its last state.
-    known = [each for each in filters if each[0].join == DEFINITION or each[0].name == "state"]
-    terms = [_condition(*each) for each in known]
+    terms = [_condition(*each) for each in filters if _is_counted_by(each[0])]
     if _excludes_successes(filters):
         terms.append(("t.state != 'FINISHED'", []))
     where, parameters = _all_of(terms)
@@ -140,6 +164,21 @@ def _matching(resource: Resource, query: Query) -> Sql:
         terms.append(("t.state != 'FINISHED'", []))
     where, parameters = _all_of(terms)
     return f"FROM {resource.table} t {index} WHERE {where}", parameters
+
+
+def _from_counts(resource: Resource, query: Query) -> Sql | None:
+    """As `_matching`, over counts of the stored attempts. None if it takes their rows."""
+    filters = _checked(resource, query.filters)
+    is_timed = query.since is not None or query.until is not None
+    if resource is not TASKS or is_timed or not all(_is_counted_by(each[0]) for each in filters):
+        return None
+    where, parameters = _all_of([_condition(*each) for each in filters])
+    return f"FROM ({_STORED_COUNTS}) t WHERE {where}", parameters
+
+
+def _is_counted_by(column: Column) -> bool:
+    """All that a count knows of an attempt is its definition and its last state."""
+    return column.join == DEFINITION or column.name == "state"
 
 
 def _all_of(terms: list[Sql]) -> Sql:

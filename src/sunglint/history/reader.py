@@ -14,7 +14,8 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from sunglint.history import closing, folders, query
+from sunglint.history import closing, folders, query, stretches
+from sunglint.history.events import Id
 from sunglint.history.query import Query
 from sunglint.history.resources import EVENTS, TASKS, Resource
 from sunglint.history.schema import FORMAT_VERSION
@@ -98,17 +99,24 @@ class History:
         query.select(resource, question)  # The limit is checked as it was given.
         limit = question.limit
         with self.snapshot():
-            rows = list(self.rows(resource, structs.replace(question, limit=limit and limit + 1)))
+            longer = structs.replace(question, limit=limit and limit + 1)
+            if tallies := query.tallies(resource, longer):
+                parts = stretches.split(longer, self.execute(*tallies))
+                rows = [row for part in parts for row in self.rows(resource, *part)]
+            else:
+                rows = list(self.rows(resource, longer))
             dropped = self.dropped(resource, question)
         if limit is not None and len(rows) > limit:
             return Page(rows[:limit], question.offset + limit, dropped)
         return Page(rows, None, dropped)
 
-    def rows(self, resource: Resource, question: Query) -> Iterator[Row]:
+    def rows(
+        self, resource: Resource, question: Query, definitions: list[Id] | None = None
+    ) -> Iterator[Row]:
         columns = resource.columns(question.detail)
         names = [column.name for column in columns]
         converted = [(each.name, _READERS[each.kind]) for each in columns if each.kind in _READERS]
-        for values in self.execute(*query.select(resource, question)):
+        for values in self.execute(*query.select(resource, question, definitions)):
             row = dict(zip(names, values, strict=True))
             for name, convert in converted:
                 if row[name] is not None:
