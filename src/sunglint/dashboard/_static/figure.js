@@ -125,6 +125,7 @@ class ChartFigure extends HTMLElement {
 
   #unzoom() {
     this.#zooms += 1;
+    this.#details.firstChild.focus({ preventScroll: true }); // The button is about to go.
     this.#reset.hidden = true;
     this.#draw();
   }

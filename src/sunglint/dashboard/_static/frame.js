@@ -24,6 +24,7 @@ export function startFrame() {
     switcher.open = false;
     opener.focus();
   };
+  addEventListener("hashchange", () => (switcher.open = false));
   addEventListener("click", ({ target }) => {
     if (!opener.contains(target)) switcher.open = false;
   });

@@ -155,7 +155,9 @@ export function pager(view, { offset, shown, nextOffset, limit, total }) {
     "nav",
     { class: "pager", "aria-label": "Pages of rows" },
     h("span", { class: "muted" }, range, Number.isInteger(total) && ` of ${count(total)}`),
-    step("Previous", offset > 0 ? Math.max(0, offset - limit) : null),
-    step("Next", nextOffset ?? null),
+    (offset > 0 || nextOffset > 0) && [
+      step("Previous", offset > 0 ? Math.max(0, offset - limit) : null),
+      step("Next", nextOffset ?? null),
+    ],
   );
 }

@@ -21,7 +21,7 @@ export async function actorPage(view) {
       order: "-task_id",
       key: attemptKey,
       columns: attemptColumns(view),
-      empty: "None of its methods has been called.",
+      empty: "The history holds no call of its methods.",
     }),
     logCard(view, "Log", `${path}/log`),
   ]);
@@ -47,7 +47,8 @@ export async function actorPage(view) {
       ]),
     ),
     deathCause(actor) && card("How it ended", pre("Cause of death", deathCause(actor))),
-    card("Starts", table("Starts", attemptColumns(view), attempts, { key: attemptKey })),
+    attempts.length > 0 &&
+      card("Starts", table("Starts", attemptColumns(view), attempts, { key: attemptKey })),
     log,
     card("Calls", calls.content),
   ];

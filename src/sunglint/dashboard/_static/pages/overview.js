@@ -22,7 +22,7 @@ export default async function render(view) {
         ["Engine", about.engine],
         ["Host", about.hostname],
         ["Started", moment(about.start_time_ms)],
-        [view.isLive ? "Last change after" : "Lasted", duration(lasted)],
+        view.isLive ? ["Last change", moment(about.updated_ms)] : ["Lasted", duration(lasted)],
         ["Program", about.entrypoint && h("code", {}, about.entrypoint)],
       ]),
     ),
