@@ -19,7 +19,10 @@ from sunglint.history.home import history_dir
 from sunglint.history.limits import Limits
 from sunglint.history.reader import History
 from sunglint.history.recorder import Recorder
+from sunglint.serve._ids import DeploymentID, ReplicaID
+from sunglint.serve._telemetry.replica import ReplicaTelemetry
 from sunglint.serve.exceptions import BackPressureError
+from sunglint.util import state
 
 JOB = "0000000000000001"
 
@@ -143,7 +146,7 @@ def test_hours_of_traffic_keep_their_sum_and_their_peaks():
     records = [record(start, requests=10, running_s=20) for start in range(0, 86_400, 10)]
     records += [record(500, requests=990), record(500, most_queued=4), record(500, most_queued=3)]
     records.append(record(900, requests=1, steps=60))
-    series = traffic.over_time(records, 0, 86_400)
+    series = traffic.over_time(records, 10, 0, 86_400)
     assert len(series["time_ms"]) <= 400
     spans = itertools.pairwise([*series["time_ms"], series["end_time_ms"]])
     rates = zip(series["requests_per_s"], spans, strict=True)
@@ -175,3 +178,17 @@ def test_the_last_requests_before_a_shutdown_are_counted(start):
         [row] = serving.list_deployments(history)["rows"]
     assert refused > 0
     assert (row["requests"], row["errors"], row["turned_away"]) == (21 - refused, 1, refused)
+
+
+def test_a_busy_replica_counts_each_call_once_and_writes_nothing_when_idle(session):
+    async def serve_calls():
+        telemetry = ReplicaTelemetry(ReplicaID("d#1", DeploymentID("d")), slots=1)
+        for status in [200] * 5000 + [404, 503]:
+            telemetry.ended(telemetry.began(), "id", "/", "GET", "/", status, None)
+        while telemetry._traffic.is_open:
+            await asyncio.sleep(0.02)
+
+    asyncio.run(asyncio.wait_for(serve_calls(), 60))
+    [event] = state.list_events(filters=[("kind", "=", "serve.traffic")])
+    assert event.fields["totals"] == {"requests": 5002, "errors": 1}
+    assert sum(count for _, count in event.fields["durations"]) == 5002

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from sunglint.dashboard._api.parameters import ApiError, Limit, Offset
 from sunglint.dashboard._libraries import datasets
 from sunglint.history.reader import History, Row
@@ -17,4 +19,4 @@ def execution(history: History, *, id: str) -> Row:
     return found
 
 
-ROUTES = {"/data": executions, "/data/dataset": execution}
+ROUTES: dict[str, Callable[..., Row]] = {"/data": executions, "/data/dataset": execution}

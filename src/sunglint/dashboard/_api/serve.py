@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Annotated
 
 from msgspec import Meta
@@ -23,4 +24,4 @@ def deployment(history: History, *, app: str, name: str, window_s: _Window = 360
     return found
 
 
-ROUTES = {"/serve": deployments, "/serve/deployment": deployment}
+ROUTES: dict[str, Callable[..., Row]] = {"/serve": deployments, "/serve/deployment": deployment}

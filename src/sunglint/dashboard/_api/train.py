@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from sunglint.dashboard._api.parameters import ApiError, Limit, Offset
 from sunglint.dashboard._libraries import training
 from sunglint.history.reader import History, Row
@@ -19,4 +21,4 @@ def run(history: History, *, id: str, metric: str | None = None) -> Row:
     return found
 
 
-ROUTES = {"/train": runs, "/train/run": run}
+ROUTES: dict[str, Callable[..., Row]] = {"/train": runs, "/train/run": run}

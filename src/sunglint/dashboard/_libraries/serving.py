@@ -50,17 +50,17 @@ def describe_deployment(history: History, app: str, name: str, window_s: float) 
     changes = [*statuses, *by_kind["serve.replica"]]
     latest = max([each.at for each in changes] + [traffic.end_of(each.fields) for each in sources])
     # A window that is still open has no record yet, and must not be shown as one without traffic.
-    unrecorded_s = 1 + max((each.fields["step_s"] for each in sources), default=0)
+    unrecorded_s = 1 + _longest_step_s(sources)
     end = max(latest, min(latest + _QUIET_S, session_end or time.time() - unrecorded_s))
     start = max(statuses[0].at, end - window_s)
-    records = [
+    recent = [source for source in sources if source.at >= start]
+    records = (
         each.fields
-        for source in sources
-        if source.at >= start
+        for source in recent
         for each in events.select(history, "subject = ? AND +at >= ?", source.subject, start)
         if traffic.end_of(each.fields) > start
-    ]
-    series = traffic.over_time(records, start, end)
+    )
+    series = traffic.over_time(records, _longest_step_s(recent), start, end)
     end = series["end_time_ms"] / 1000
     replicas, counts = _replicas(by_kind["serve.replica"])
     targets = [(each.at, each.fields["target"]) for each in statuses]
@@ -103,6 +103,10 @@ def _sources(history: History) -> dict[_Key, list[Event]]:
         found[_key(event)].append(event)
         before = event.subject
     return found
+
+
+def _longest_step_s(sources: list[Event]) -> int:
+    return max((each.fields["step_s"] for each in sources), default=1)
 
 
 def _summary(status: Event, serving: int, sources: list[Event], has_ended: bool) -> Row:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from sunglint.history import durations
 from sunglint.history.reader import Row
@@ -18,9 +18,8 @@ def end_of(record: Row) -> float:
     return float(record["start"] + record["steps"] * record["step_s"])
 
 
-def over_time(records: Sequence[Row], start: float, end: float) -> Row:
-    """Columns with a row for each `step_s`. Peaks are those of the records' own steps."""
-    unit_s = max((record["step_s"] for record in records), default=1)
+def over_time(records: Iterable[Row], unit_s: int, start: float, end: float) -> Row:
+    """Columns with a row for each `step_s`. Peaks are of `unit_s`, the records' longest step."""
     begins, ends = math.floor(start / unit_s), math.ceil(end / unit_s)
     ends = max(ends, begins + 1)
     width = math.ceil((ends - begins) / (_MOST_POINTS - 1))
@@ -28,7 +27,7 @@ def over_time(records: Sequence[Row], start: float, end: float) -> Row:
     rows = range(math.ceil((ends - first) / width))
     edges = [unit_s * min(max(begins, first + row * width), ends) for row in range(len(rows) + 1)]
     sums = {name: [0.0 for _ in rows] for name in _ADDED}
-    seconds: list[Counter[int]] = [Counter() for _ in rows]
+    seconds: list[dict[int, int]] = [defaultdict(int) for _ in rows]
     requests: dict[int, float] = defaultdict(float)
     queued: dict[tuple[int, float], int] = defaultdict(int)
 
@@ -79,7 +78,7 @@ def over_time(records: Sequence[Row], start: float, end: float) -> Row:
     }
 
 
-def _percentiles_ms(parts: Iterable[Counter[int]]) -> dict[str, float | None]:
+def _percentiles_ms(parts: Iterable[dict[int, int]]) -> dict[str, float | None]:
     counts: Counter[int] = Counter()
     for part in parts:
         counts.update(part)

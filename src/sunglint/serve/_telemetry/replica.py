@@ -64,6 +64,8 @@ class ReplicaTelemetry:
         tally.running -= 1
         tally.busy_s += now
         tally.seconds.append(now - started)
+        if len(tally.seconds) >= traffic.MOST_UNSORTED:
+            tally.sort_seconds()
         if error is not None or (type(status) is int and 500 <= status < 600):
             tally.errors += 1
         if not self._is_on:

@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,8 @@ _SHORT_WINDOW_S, _LONG_WINDOW_S = 1, 10
 _SHORT_WINDOWS = 600
 """After so many, windows are long: a short trial has detail, and a day's traffic stays small."""
 _LAST_RECORD_S = 1.0
+MOST_UNSORTED = 2000
+"""Sorting a whole window's durations at once would hold up the loop."""
 _LOOK_AT_QUEUE_EVERY_S = 0.05
 
 _open: set[Traffic] = set()
@@ -95,7 +98,8 @@ class ReplicaTraffic(Traffic):
     def __init__(self, app: str, deployment: str) -> None:
         super().__init__(app, deployment)
         self.seconds: list[float] = []
-        """How long each call took that has ended in this window."""
+        """How long each call took that has ended since `sort_seconds`."""
+        self._buckets: Counter[int] = Counter()
         self.errors = 0
         self.running = 0
         self.busy_s = 0.0
@@ -105,16 +109,21 @@ class ReplicaTraffic(Traffic):
     def all_busy_s(self) -> float:
         return self.busy_s + self.running * time.perf_counter()
 
+    def sort_seconds(self) -> None:
+        seconds, self.seconds = self.seconds, []
+        self._buckets.update(dict(durations.into_buckets(seconds)))
+
     def _take(self) -> dict[str, Any] | None:
-        if not self.seconds and not self.running:
+        self.sort_seconds()
+        if not self._buckets and not self.running:
             return None
-        seconds, errors, self.seconds, self.errors = self.seconds, self.errors, [], 0
+        buckets, errors, self._buckets, self.errors = self._buckets, self.errors, Counter(), 0
         before, self._busy_told_s = self._busy_told_s, self.all_busy_s()
         return {
-            "requests": len(seconds),
+            "requests": buckets.total(),
             "errors": errors,
             "running_s": round(self._busy_told_s - before, 6),
-            "durations": list(durations.into_buckets(seconds)),
+            "durations": list(buckets.items()),
         }
 
 
