@@ -9,13 +9,14 @@ JOBS ?= 2
 BIN = $(VENV)/bin
 LOOPBACK_ONLY = $(BIN)/python tools/loopback-only
 
-.PHONY: help demo test test-ray lint format soak bench clean
+.PHONY: help demo test test-ray test-frameworks lint format soak bench clean
 .DELETE_ON_ERROR:
 
 help:
 	@echo 'make demo     load digits, train through a crash, and serve the model'
 	@echo 'make test     run the tests          (ARGS="tests/data" JOBS=4)'
 	@echo 'make test-ray run the tests that start Ray, in a private network'
+	@echo 'make test-frameworks  test with Lightning, Transformers, XGBoost, LightGBM and real models'
 	@echo 'make lint     run ruff, mypy and import-linter'
 	@echo 'make format   apply what ruff can fix'
 	@echo 'make soak     run the random and kill campaigns at full size'
@@ -32,6 +33,13 @@ test: $(VENV)/installed
 # Apart, because Ray's slow starts make these take longer than all the rest.
 test-ray: $(VENV)/installed
 	$(LOOPBACK_ONLY) $(BIN)/pytest -m ray $(ARGS)
+
+# The models are fetched first, because the tests' private network reaches no hub.
+test-frameworks: $(VENV)/frameworks-installed
+	@set -e; models=$$($(BIN)/python tools/fetch-models); \
+	if $(LOOPBACK_ONLY) true 2>/dev/null; then isolated='$(LOOPBACK_ONLY)'; else isolated=; fi; \
+	set -x; HF_HUB_CACHE="$$models" HF_HUB_OFFLINE=1 \
+		$$isolated $(BIN)/pytest -n $(JOBS) --dist loadfile $(or $(ARGS),tests/frameworks)
 
 # All four run, so that one pass shows everything that is wrong.
 lint: $(VENV)/installed
@@ -64,6 +72,10 @@ clean:
 $(VENV)/installed: $(VENV)/versions.txt pyproject.toml
 	$(BIN)/python -m pip install -r $< -e '.[all]' 'ray[default]'
 	$(BIN)/python -m compileall -q src
+	@touch $@
+
+$(VENV)/frameworks-installed: $(VENV)/installed requirements-frameworks.txt
+	$(BIN)/python -m pip install -c $(VENV)/versions.txt -r requirements-frameworks.txt
 	@touch $@
 
 # Daft needs an older Arrow than ours, so it has a folder of its own.

@@ -78,9 +78,10 @@ if TYPE_CHECKING:
     from sunglint.train import collective as collective
     from sunglint.train import torch as torch
 else:
+    _FRAMEWORKS = ("huggingface", "lightgbm", "lightning", "torch", "xgboost")
 
     def __getattr__(name: str) -> Any:
-        if name in ("torch", "collective", "data_parallel_trainer", "v2"):
+        if name in (*_FRAMEWORKS, "collective", "data_parallel_trainer", "v2"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(
             f"sunglint.train has no attribute {name!r}. "

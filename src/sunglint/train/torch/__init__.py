@@ -1,12 +1,10 @@
 """PyTorch's DistributedDataParallel on a group of workers."""
 
-import importlib.util
 from typing import TYPE_CHECKING
 
-if importlib.util.find_spec("torch") is None:
-    raise ModuleNotFoundError(
-        "sunglint.train.torch needs PyTorch. Install it with: pip install torch", name="torch"
-    )
+from sunglint.train._frameworks import require_framework
+
+require_framework(__name__, "torch")
 
 from sunglint.train.torch._backend import TorchConfig
 from sunglint.train.torch._prepare import (

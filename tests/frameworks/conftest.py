@@ -1,0 +1,3 @@
+from tests.train.conftest import fit
+
+__all__ = ["fit"]
