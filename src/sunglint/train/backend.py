@@ -54,3 +54,7 @@ class BackendConfig:
     def to_dict(self) -> dict[str, Any]:
         """The settings that are fit to be shown. By default, none."""
         return {}
+
+    def _modules_to_preload(self) -> tuple[str, ...]:
+        """Asked in `fit()`, so that the answer may follow what the program has imported."""
+        return self._preload

@@ -66,7 +66,8 @@ class Controller:
         self._folder = folder
         self._loop = loop
         ingest = _INGEST_MODULES if datasets else ()
-        self._preload = (*run.backend_config._preload, TrainWorker.__module__, *ingest)
+        slow_imports = run.backend_config._modules_to_preload()
+        self._preload = (*slow_imports, TrainWorker.__module__, *ingest)
         self._journal = Journal(folder, run)
         own: list[RayTrainCallback] = [
             self._journal,

@@ -27,6 +27,7 @@ from sunglint.train._group.driver_group import DriverGroup
 from sunglint.train._worker.context import get_context
 from sunglint.train._worker.stacks import CollectiveProbe, watch_collectives
 from sunglint.train.backend import Backend, BackendConfig
+from sunglint.train.torch._preloading import correct_ranks, libraries_in_use
 from sunglint.train.torch._prepare import forget_seed, get_device
 
 if TYPE_CHECKING:
@@ -74,6 +75,9 @@ class TorchConfig(BackendConfig):
 
     def to_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("backend", "init_method", "timeout_s")}
+
+    def _modules_to_preload(self) -> tuple[str, ...]:
+        return (*self._preload, *libraries_in_use())
 
 
 class Rendezvous(NamedTuple):
@@ -155,6 +159,7 @@ def _join_process_group(rendezvous: Rendezvous, backend: str | None, timeout_s: 
         "ACCELERATE_TORCH_DEVICE": device,
     }
     os.environ.update({name: str(value) for name, value in variables.items()})
+    correct_ranks(rank, context.get_local_rank())
     # Left alone, gloo listens on whatever the host's name resolves to.
     if interface := _interface_with(_LOOPBACK if rendezvous.file else get_node_ip_address()):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
