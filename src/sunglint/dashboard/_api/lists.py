@@ -10,12 +10,12 @@ from msgspec import Meta
 
 from sunglint.dashboard._api.parameters import Instant, Limit, Offset, in_seconds, next_offset
 from sunglint.history import resources, summaries
-from sunglint.history.query import Query, parse_filter
-from sunglint.history.reader import History, Row
+from sunglint.history.query import Query, is_counted_first, parse_filter
+from sunglint.history.reader import History, Page, Row
 from sunglint.history.resources import Resource
 
 _Filters = Annotated[tuple[str, ...], Meta(max_length=20)]
-_ERROR_CHARACTERS = 300
+_ERROR_CHARACTERS = 600
 _LISTED = (
     *(resources.TASKS, resources.ACTORS, resources.NODES, resources.WORKERS),
     *(resources.JOBS, resources.PLACEMENT_GROUPS, resources.EVENTS),
@@ -23,9 +23,10 @@ _LISTED = (
 
 
 def brief(row: Row) -> Row:
-    """A row for a list. Of a traceback it keeps the end, which names the error."""
+    """A row for a list. Of a traceback it keeps the last frame and the start of the error."""
     if len(message := row.get("error_message") or "") > _ERROR_CHARACTERS:
-        return {**row, "error_message": "…" + message[-_ERROR_CHARACTERS:]}
+        last_frame = message.rfind('\n  File "') + 1
+        return {**row, "error_message": message[last_frame : last_frame + _ERROR_CHARACTERS]}
     return row
 
 
@@ -61,6 +62,20 @@ def _largest_first(rows: list[Row], limit: int, offset: int) -> Row:
     }
 
 
+def _page_and_total(history: History, resource: Resource, question: Query) -> tuple[Page, int]:
+    if is_counted_first(resource, question):
+        page = history.page(resource, question)
+        return page, page.total or 0
+    page, total = history.at_once(
+        lambda each: each.page(resource, question), lambda each: each.count(resource, question)
+    )
+    # Where a live store changed between the two, the page is right.
+    reached = question.offset + len(page.rows)
+    if page.next_offset is not None:
+        return page, max(total, reached + 1)
+    return page, reached if page.rows else min(total, reached)
+
+
 def _list_of(resource: Resource) -> Callable[..., Row]:
     def list_rows(
         history: History,
@@ -82,10 +97,7 @@ def _list_of(resource: Resource) -> Callable[..., Row]:
             offset=offset,
             detail=True,
         )
-        with history.snapshot():
-            page = history.page(resource, question)
-            is_last = page.next_offset is None and (page.rows or not offset)
-            total = offset + len(page.rows) if is_last else history.count(resource, question)
+        page, total = _page_and_total(history, resource, question)
         return {
             "rows": [brief(row) for row in page.rows],
             "total": total,

@@ -7,13 +7,17 @@ import re
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sunglint.dashboard._server.answers import refusal
 
 # Any port, since a tunnel may change it. A name that an attacker's DNS answers for is refused.
 _LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?", re.IGNORECASE)
+_NO_TOKEN = (
+    "The token is missing or wrong. Each start of the dashboard makes a new one, so open the whole "
+    "link that it printed last"
+)
 _HEADERS = {
     # Plotly makes <style> elements.
     "content-security-policy": "default-src 'none'; script-src 'self'; connect-src 'self'; "
@@ -59,12 +63,11 @@ class Guard:
         has_bearer = scheme.lower() == "bearer" and self._is_token(bearer)
         if has_bearer or self._is_token(request.cookies.get(self._cookie, "")):
             return None
-        return refusal(
-            401,
-            "The token is missing or wrong. Open the whole link that the dashboard printed when it "
-            "started, or send the link's token as 'Authorization: Bearer TOKEN'.",
-            {"www-authenticate": "Bearer"},
-        )
+        challenge = {"www-authenticate": "Bearer"}
+        if request.scope["path"] == "/":  # A person reads this one.
+            return PlainTextResponse(f"{_NO_TOKEN}.", 401, challenge)
+        reason = f"{_NO_TOKEN}. A program sends its token as 'Authorization: Bearer TOKEN'."
+        return refusal(401, reason, challenge)
 
     def _is_token(self, text: str) -> bool:
         return hmac.compare_digest(text.encode(), self._token.encode())
