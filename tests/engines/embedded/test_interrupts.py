@@ -130,6 +130,37 @@ def test_a_signal_handler_may_make_remote_calls(run):
     assert lines == ["{'alarm'}"]
 
 
+def test_a_remote_call_may_come_wherever_a_loop_of_the_client_turns(run):
+    # Python runs signal handlers there: after the loop's test, and before its body.
+    lines = run("""
+        import faulthandler, random, sys
+        faulthandler.dump_traceback_later(60, exit=True)
+        ray.init(num_cpus=2)
+        echo, answers, chance = ray.remote(lambda value: value), [], random.Random(0)
+
+        def on_call(frame, *_):
+            last = -1
+
+            def on_line(frame, *_):
+                nonlocal last
+                if frame.f_lasti < last and chance.random() < 0.3:
+                    answers.append(ray.get(echo.remote("nested"), timeout=20))
+                    ray.nodes()
+                last = frame.f_lasti
+                return on_line
+
+            return on_line if "embedded/client/" in frame.f_code.co_filename else None
+
+        sys.settrace(on_call)
+        while len(answers) < 500:
+            assert ray.get([echo.remote(i) for i in range(5)], timeout=20) == list(range(5))
+            ray.nodes()  # A request takes the dropped refs along.
+        sys.settrace(None)
+        print(set(answers))
+    """)
+    assert lines == ["{'nested'}"]
+
+
 @pytest.mark.parametrize(
     ("action", "outcome"),
     [("open('go', 'w').close(); ray.get(ref)", "finished"), ("ray.shutdown()", "RaySystemError")],

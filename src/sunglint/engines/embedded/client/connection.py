@@ -206,7 +206,10 @@ class Connection:
             self._unparsed = False
         handlers = self._handlers
         while inbox:
-            message = inbox[0]
+            try:
+                message = inbox[0]
+            except IndexError:  # A nested call has handled the rest.
+                break
             handlers[type(message)](message)
             if inbox and inbox[0] is message:  # A finaliser may have waited, and read, meanwhile.
                 inbox.popleft()

@@ -67,6 +67,7 @@ class EmbeddedEngine(Endpoint):
             shared_disk=True,
             can_grow=welcome.can_grow,
             reads_in_place=True,
+            has_templates=True,
         )
         self.session = SessionInfo(
             welcome.session_name, welcome.address, welcome.session_dir, welcome.metrics_url

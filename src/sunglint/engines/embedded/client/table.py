@@ -96,7 +96,10 @@ class Table:
             pass
         cells, released = self.cells, []
         while dead:
-            cell = dead.popleft()
+            try:
+                cell = dead.popleft()
+            except IndexError:  # A signal handler's remote call has taken the rest.
+                break
             if cells.get(cell.id) is cell:  # Otherwise it has been borrowed again.
                 del cells[cell.id]
                 released.append(cell.id)
