@@ -199,20 +199,26 @@ class LabelledCluster:
 
 
 @pytest.fixture(scope="session")
-def _labelled_cluster(engine, private_home):
+def _labelled_cluster(engine, private_home, tmp_path_factory):
     _close_if_left_open(*_left_open)
-    cluster = LabelledCluster(engine)
+    # It lasts, so in the common home it would be other tests' "live session".
+    home = str(tmp_path_factory.mktemp("cluster-home"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SUNGLINT_HOME", home)
+        cluster = LabelledCluster(engine)
+    cluster.home = home
     yield cluster
     _close_if_left_open(("cluster", engine))
     cluster.shutdown()
 
 
 @pytest.fixture
-def cluster(engine, _labelled_cluster):
+def cluster(engine, _labelled_cluster, monkeypatch):
     """A LabelledCluster, with this process connected to it. Its nodes are put back afterwards.
 
     Other tests use it too, so `nodes()` may list dead ones.
     """
+    monkeypatch.setenv("SUNGLINT_HOME", _labelled_cluster.home)
     _labelled_cluster.restore_zones()
     _connect(("cluster", engine), engine=engine, address=_labelled_cluster.address)
     yield _labelled_cluster
