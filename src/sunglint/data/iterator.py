@@ -36,8 +36,12 @@ _ROWS_AT_ONCE = 1024
 class _Epochs(Generic[T]):
     """Each loop over this reads the data again."""
 
-    def __init__(self, start: Callable[[], Iterator[T]]) -> None:
+    def __init__(
+        self, start: Callable[[], Iterator[T]], batches_of: DataIterator | None = None
+    ) -> None:
         self._start = start
+        self.batches_of = batches_of
+        """For a framework that is handed batches, and must save their position. None for rows."""
 
     def __iter__(self) -> Iterator[T]:
         return self._start()
@@ -110,7 +114,7 @@ class DataIterator:
                         reading.taken += sizes.popleft()
                         yield batch
 
-        return _Epochs(epoch)
+        return _Epochs(epoch, self)
 
     def iter_torch_batches(
         self,
@@ -144,7 +148,7 @@ class DataIterator:
             local_shuffle_seed=local_shuffle_seed,
             _collate_fn=converter.collate,
         )
-        return _Epochs(lambda: (converter.place(batch) for batch in collated))
+        return _Epochs(lambda: (converter.place(batch) for batch in collated), self)
 
     def iter_rows(self) -> Iterable[dict[str, Any]]:
         """Each row as a dict."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from sunglint.train._group.driver_group import DriverGroup
 from sunglint.train._worker.context import get_context
 from sunglint.train._worker.stacks import CollectiveProbe, watch_collectives
 from sunglint.train.backend import Backend, BackendConfig
+from sunglint.train.torch._accelerate import distribute_on_cpus
 from sunglint.train.torch._preloading import correct_ranks, libraries_in_use
 from sunglint.train.torch._prepare import forget_seed, get_device
 
@@ -96,6 +98,7 @@ class TorchBackend(Backend):
         worker_group.execute(
             _join_process_group, rendezvous, backend_config.backend, backend_config.timeout_s
         )
+        worker_group.execute(distribute_on_cpus, "accelerate" in sys.modules)
 
 
 def _undoer() -> Callable[[], None]:

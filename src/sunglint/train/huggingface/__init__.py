@@ -1,0 +1,1 @@
+"""Hugging Face's libraries in a TorchTrainer: see `transformers`. Accelerate needs no adapter."""
