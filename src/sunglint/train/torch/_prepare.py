@@ -79,13 +79,19 @@ def prepare_model(
     parallel_strategy: str | None = "ddp",
     parallel_strategy_kwargs: dict[str, Any] | None = None,
 ) -> torch.nn.Module:
-    """Move the model to this worker's device and, with several workers, wrap it in DDP."""
+    """Move the model to this worker's device and, with several workers, wrap it in DDP or FSDP."""
     size = current_run("prepare_model").context.get_world_size()
-    if parallel_strategy not in ("ddp", None):
+    if parallel_strategy not in ("ddp", "fsdp", None):
         raise ValueError(
-            f'Sunglint does not support parallel_strategy={parallel_strategy!r}. Use "ddp" or None.'
+            f"Sunglint does not support parallel_strategy={parallel_strategy!r}. "
+            'Use "ddp", "fsdp" or None.'
         )
     device = move_to_device if isinstance(move_to_device, torch.device) else get_device()
+    if parallel_strategy == "fsdp" and size > 1:
+        from sunglint.train.torch._fsdp import shard  # FSDP is slow to import.
+
+        stays = not move_to_device and device.type != "cpu"
+        return shard(model, None if stays else device, parallel_strategy_kwargs or {})
     if move_to_device:
         model = model.to(device)
     if parallel_strategy is None or size == 1:
