@@ -160,6 +160,17 @@ WORKLOADS = {
             "p99_beside_queries_ms": cost("round trip beside constant queries, p99 (ms)"),
         },
     ),
+    "dashboard": Workload(
+        "The dashboard's slowest views of 1,000,000 tasks, each asked for the first time",
+        {SUNGLINT: "dashboard.py"},
+        {
+            "first_ms": cost("a page as it opens (ms)"),
+            "list_ms": cost("attempts, filtered and sorted (ms)"),
+            "last_ms": cost("their last page (ms)"),
+            "timeline_ms": cost("the timeline, whole or zoomed (ms)"),
+            "one_ms": cost("one task or actor, with its log (ms)"),
+        },
+    ),
     "actors": Workload(
         "500 actors alive at once",
         {SUNGLINT: "actors.py"},

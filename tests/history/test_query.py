@@ -1,12 +1,14 @@
 """Filters, order, paging and summaries."""
 
+import itertools
 import random
 
 import pytest
 
+from sunglint.dashboard._api.paging import page_and_total
 from sunglint.history.events import GroupState, PendingReason
 from sunglint.history.query import Query
-from sunglint.history.reader import History, HistoryError
+from sunglint.history.reader import History, HistoryError, Page
 from sunglint.history.resources import OBJECTS, PLACEMENT_GROUPS, RESOURCES, TASKS
 from sunglint.history.summaries import summarize_tasks
 
@@ -182,16 +184,31 @@ def test_a_query_stops_at_its_timeout(history):
         hurried.value(endless)
 
 
-@pytest.mark.parametrize("limit", [1, 7, 40, 500])
-def test_a_descending_page_is_a_slice_of_the_whole_order(store, make, limit):
-    chance = random.Random(limit)
-    states = [chance.choice(["FINISHED"] * 20 + ["RUNNING"]) for _ in range(200)]
+@pytest.mark.parametrize("filters", [[], [("worker_id", "=", "7")], [("state", "!=", "FINISHED")]])
+def test_a_page_from_either_end_is_that_slice_of_the_whole_order(store, make, monkeypatch, filters):
+    monkeypatch.setattr("sunglint.history.query._SAMPLE", 25)
+    monkeypatch.setattr("sunglint.dashboard._api.paging._FAR", 25)
+    chance = random.Random(0)
+    states = ["FINISHED"] * 5 + ["FAILED", "RUNNING", "PENDING_ARGS_AVAIL"]
     history = store(
-        make.attempt(task, state, took=chance.randrange(30)) for task, state in enumerate(states)
+        make.attempt(
+            task // 3 if task < 90 else f"{task:x}",
+            chance.choice(states),
+            at=task // 2,
+            took=chance.randrange(30),
+            attempt_number=task % 3,
+        )
+        for task in range(120)
     )
-    question = {"order_by": "-duration_ms", "filters": [("worker_id", "=", "7")]}
-    whole = ids(history, **question)
-    assert ids(history, **question, limit=limit, offset=3) == whole[3 : 3 + limit]
+    columns = ("duration_ms", "creation_time_ms", "error_type")
+    for order_by in (None, *columns, *(f"-{column}" for column in columns)):
+        whole = list(history.rows(TASKS, Query(filters=filters, order_by=order_by)))
+        for limit, offset in itertools.product((9, None), (0, 15, 28, 70, len(whole) - 4, 120)):
+            question = Query(filters=filters, order_by=order_by, limit=limit, offset=offset)
+            end = offset + (limit or 120)
+            wanted = Page(whole[offset:end], end if end < len(whole) else None, 0)
+            assert history.page(TASKS, question) == wanted, question
+            assert page_and_total(history, TASKS, question) == (wanted, len(whole)), question
 
 
 @pytest.mark.parametrize("order_by", ["name", "-name"])

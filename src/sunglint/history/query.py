@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from sunglint.history.events import Id
 from sunglint.history.resources import DEFINITION, TASKS, Column, Resource, hex_sql
@@ -46,6 +46,8 @@ class Query(Struct, frozen=True, kw_only=True):
     """A column, with "-" before it for descending order."""
     limit: int | None = None
     offset: int = 0
+    backwards: bool = False
+    """The whole order is reversed, and `offset` counts from its end."""
     detail: bool = False
 
 
@@ -59,6 +61,8 @@ def select(resource: Resource, query: Query, definitions: list[Id] | None = None
         source += " AND +t.definition_id IN (SELECT value FROM json_each(?))"
         parameters.append(json.dumps(definitions))
     sort_value, direction = _order(resource, query.order_by)
+    if query.backwards:
+        direction = "ASC" if direction == "DESC" else "DESC"
     keys = [f"t.{key}" for key in resource.keys]
     order = ", ".join(f"{each} {direction}" for each in (["rank"] if sort_value else []) + keys)
     columns = resource.columns(query.detail)
@@ -68,19 +72,13 @@ def select(resource: Resource, query: Query, definitions: list[Id] | None = None
         for join in dict.fromkeys(each.join for each in columns)
         if join
     )
-    if sort_value and direction == "DESC" and 0 < (query.limit or 0) <= _SAMPLE - query.offset:
-        # Times rise with ids, so each row scanned would displace one from the best so far. The
-        # same page of any sample gives a floor for this one, and the last rows give a high floor.
-        sample = f"SELECT {sort_value} AS rank {source} ORDER BY {keys[0]} DESC LIMIT {_SAMPLE}"
-        last = query.offset + (query.limit or 0) - 1
-        floor = f"(SELECT rank FROM ({sample}) ORDER BY rank DESC LIMIT 1 OFFSET {last})"
-        source += f" AND ({sort_value} >= {floor} OR {floor} IS NULL)"
-        parameters *= 3
     # Only keys are scanned and sorted. Whole rows are built for one page alone.
-    page = (
-        f"SELECT {', '.join(keys)}, {sort_value or 'NULL'} AS rank {source} "
-        f"ORDER BY {order} LIMIT ? OFFSET ?"
-    )
+    ranked = f"SELECT {', '.join(keys)}, {sort_value or 'NULL'} AS rank {source}"
+    if sort_value and 0 < (query.limit or 0) <= _SAMPLE - query.offset:
+        last = query.offset + (query.limit or 0) - 1
+        ranked = _contenders(ranked, resource.keys, sort_value, direction, last)
+        parameters *= 2
+    page = f"{ranked} ORDER BY {order} LIMIT ? OFFSET ?"
     same_row = " AND ".join(f"t.{key} = page.{key}" for key in resource.keys)
     return (
         f"SELECT {shown} FROM ({page}) page CROSS JOIN {resource.table} t ON {same_row} {joins} "
@@ -95,6 +93,18 @@ def count(resource: Resource, query: Query) -> Sql:
         return f"SELECT ifnull(sum(total), 0) {counted[0]}", counted[1]
     source, parameters = _matching(resource, query)
     return f"SELECT count(*) {source}", parameters
+
+
+def is_counted(resource: Resource, query: Query) -> bool:
+    """Whether `count` can answer without reading the rows."""
+    return _from_counts(resource, query) is not None
+
+
+def mirrored(query: Query, total: int) -> Query:
+    """The same page, backwards. It must hold some of the `total` rows that match."""
+    left = total - query.offset
+    limit = min(left, query.limit or left)
+    return structs.replace(query, backwards=True, limit=limit, offset=left - limit)
 
 
 def tallies(resource: Resource, query: Query) -> Sql | None:
@@ -149,6 +159,29 @@ def same_json(stored: str | None, wanted: str) -> bool:
 
 def casefold(text: object) -> str | None:
     return None if text is None else str(text).casefold()
+
+
+def _contenders(
+    ranked: str, keys: Sequence[str], sort_value: str, direction: str, last: int
+) -> str:
+    """Those rows of `ranked` that may be in places up to `last`, found in one scan.
+
+    Times rise with ids, so from the wrong end each row would displace one from the best so far.
+    A sample from the right end sets a bar instead, which few of the other rows pass.
+    """
+    before, after = (">", "<") if direction == "DESC" else ("<", ">")
+    in_order = ", ".join(f"t.{key} {direction}" for key in keys)
+    own = ", ".join(f"t.{key}" for key in keys)
+    edge = f"SELECT {own} FROM sample t ORDER BY {in_order} LIMIT 1 OFFSET {_SAMPLE - 1}"
+    bar = f"SELECT rank FROM sample ORDER BY rank {direction} LIMIT 1 OFFSET {last}"
+    others = f"({own}) {after} ({edge}) AND ({sort_value} {before} ({bar})) IS NOT FALSE"
+    return f"""
+        WITH sample AS ({ranked} ORDER BY {in_order} LIMIT {_SAMPLE})
+        SELECT * FROM (
+            SELECT * FROM sample
+            UNION ALL SELECT * FROM ({ranked} AND {others} ORDER BY {in_order} LIMIT -1)
+        ) t
+    """
 
 
 def _matching(resource: Resource, query: Query) -> Sql:

@@ -10,7 +10,8 @@ import sqlite3
 import time
 import urllib.parse
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from msgspec import Struct, structs
 
@@ -21,6 +22,8 @@ from sunglint.history.resources import EVENTS, TASKS, Resource
 from sunglint.history.schema import FORMAT_VERSION
 
 Row = dict[str, Any]
+_A = TypeVar("_A")
+_B = TypeVar("_B")
 
 _READERS: dict[str, Callable[[Any], Any]] = {"json": json.loads, "flag": bool}
 
@@ -95,19 +98,24 @@ class History:
             )
         return None
 
-    def page(self, resource: Resource, question: Query) -> Page:
+    def page(self, resource: Resource, question: Query, total: int | None = None) -> Page:
+        """Given the `total` that match, it walks from the nearer end."""
         query.select(resource, question)  # The limit is checked as it was given.
-        limit = question.limit
+        limit, offset = question.limit, question.offset
+        longer = structs.replace(question, limit=limit and limit + 1)
         with self.snapshot():
-            longer = structs.replace(question, limit=limit and limit + 1)
-            if tallies := query.tallies(resource, longer):
+            if total is not None and total <= offset:
+                rows = []
+            elif tallies := query.tallies(resource, longer):
                 parts = stretches.split(longer, self.execute(*tallies))
                 rows = [row for part in parts for row in self.rows(resource, *part)]
+            elif total is not None and total < 2 * offset:
+                rows = list(self.rows(resource, query.mirrored(longer, total)))[::-1]
             else:
                 rows = list(self.rows(resource, longer))
             dropped = self.dropped(resource, question)
         if limit is not None and len(rows) > limit:
-            return Page(rows[:limit], question.offset + limit, dropped)
+            return Page(rows[:limit], offset + limit, dropped)
         return Page(rows, None, dropped)
 
     def rows(
@@ -150,7 +158,7 @@ class History:
         with self.snapshot():
             self._db.executemany("INSERT INTO temp.objects VALUES (?, ?, ?, ?)", objects)
 
-    def execute(self, sql: str, parameters: Sequence[Any] = ()) -> Iterator[Any]:
+    def execute(self, sql: str, parameters: Sequence[Any] | dict[str, Any] = ()) -> Iterator[Any]:
         self._deadline = time.monotonic() + self._timeout
         with self._explaining_errors():
             cursor = self._db.execute(sql, parameters)
@@ -174,6 +182,19 @@ class History:
         with self._explaining_errors(), self._db:
             self._db.execute("BEGIN")
             yield
+
+    def at_once(
+        self, first: Callable[[History], _A], second: Callable[[History], _B]
+    ) -> tuple[_A, _B]:
+        """Two long readings, each on a core. A live store may change between their instants."""
+
+        def read_second() -> _B:
+            with History(self.folder, self._timeout) as other:
+                return second(other)
+
+        with ThreadPoolExecutor(1) as thread:
+            coming = thread.submit(read_second)
+            return first(self), coming.result()
 
     def close_if_killed(self) -> None:
         self._undo_torn_commit()

@@ -8,10 +8,11 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from sunglint.dashboard._api.paging import page_and_total
 from sunglint.dashboard._api.parameters import Instant, Limit, Offset, in_seconds, next_offset
 from sunglint.history import resources, summaries
-from sunglint.history.query import Query, is_counted_first, parse_filter
-from sunglint.history.reader import History, Page, Row
+from sunglint.history.query import Query, parse_filter
+from sunglint.history.reader import History, Row
 from sunglint.history.resources import Resource
 
 _Filters = Annotated[tuple[str, ...], Meta(max_length=20)]
@@ -62,20 +63,6 @@ def _largest_first(rows: list[Row], limit: int, offset: int) -> Row:
     }
 
 
-def _page_and_total(history: History, resource: Resource, question: Query) -> tuple[Page, int]:
-    if is_counted_first(resource, question):
-        page = history.page(resource, question)
-        return page, page.total or 0
-    page, total = history.at_once(
-        lambda each: each.page(resource, question), lambda each: each.count(resource, question)
-    )
-    # Where a live store changed between the two, the page is right.
-    reached = question.offset + len(page.rows)
-    if page.next_offset is not None:
-        return page, max(total, reached + 1)
-    return page, reached if page.rows else min(total, reached)
-
-
 def _list_of(resource: Resource) -> Callable[..., Row]:
     def list_rows(
         history: History,
@@ -97,7 +84,7 @@ def _list_of(resource: Resource) -> Callable[..., Row]:
             offset=offset,
             detail=True,
         )
-        page, total = _page_and_total(history, resource, question)
+        page, total = page_and_total(history, resource, question)
         return {
             "rows": [brief(row) for row in page.rows],
             "total": total,

@@ -11,21 +11,35 @@ from msgspec import Meta
 from sunglint.dashboard._api.parameters import Instant, in_seconds
 from sunglint.history.reader import History, Row
 from sunglint.history.resources import hex_sql
+from sunglint.history.schema import OPEN
 
 _Bars = Annotated[int, Meta(ge=1, le=10_000)]
 _BAR = ("task_id", "attempt_number", "name", "state", "worker_id", "start_ms", "end_ms")
 
-# ?1 is the time of the last write, where an open attempt ends. ?2 and ?3 are the range.
-_END = "ifnull(ended_at, max(started_at, ?1))"
-_IN_RANGE = f"FROM attempts WHERE started_at < ?3 AND {_END} >= ?2"
-_EXTENT = f"SELECT count(*), min(started_at) * 1000, max({_END}) * 1000 {_IN_RANGE}"
+# An open attempt ends at the last write. Those, and failures, are found through the index, so that
+# a scan has as little as possible to work out for each row.
+_END = "ifnull(ended_at, max(started_at, (SELECT updated_at FROM session)))"
+_ENDED = "FROM attempts WHERE ended_at >= :since AND started_at < :until"
+_UNFINISHED = f"""
+    FROM attempts INDEXED BY unfinished WHERE state != 'FINISHED'
+    AND state NOT LIKE 'PENDING%' AND started_at < :until AND {_END} >= :since
+"""
+_EXTENT = f"""
+    SELECT sum(total), min(first) * 1000, max(last) * 1000 FROM (
+        SELECT count(*) AS total, min(started_at) AS first, max(ended_at) AS last {_ENDED}
+        UNION ALL SELECT count(*), min(started_at), max({_END}) {_UNFINISHED} AND {OPEN}
+    )
+"""
+_KEYS = "task_id, attempt_number"
+_BEST = f"ORDER BY {_END} - started_at + 1e9 * (error_type IS NOT NULL) DESC LIMIT :limit"
 _BARS = f"""
     SELECT {hex_sql("task_id")}, attempt_number, ifnull(name, '(unknown)'), state,
-        {hex_sql("worker_id")}, t.started_at * 1000, t.ended_at * 1000, pid, {hex_sql("node_id")}
+        {hex_sql("worker_id")}, t.started_at * 1000, t.until * 1000, pid, {hex_sql("node_id")}
     FROM (
-        SELECT task_id, attempt_number, definition_id, state, worker_id, started_at,
-            {_END} AS ended_at
-        {_IN_RANGE} ORDER BY {_END} - started_at + 1e9 * (error_type IS NOT NULL) DESC LIMIT ?4
+        SELECT {_KEYS}, definition_id, state, worker_id, started_at, {_END} AS until FROM (
+            SELECT * FROM (SELECT {_KEYS} {_ENDED} ORDER BY started_at - ended_at LIMIT :limit)
+            UNION SELECT * FROM (SELECT {_KEYS} {_UNFINISHED} {_BEST})
+        ) CROSS JOIN attempts USING ({_KEYS}) {_BEST}
     ) t LEFT JOIN definitions USING (definition_id) LEFT JOIN workers USING (worker_id)
     ORDER BY t.started_at
 """
@@ -39,11 +53,11 @@ def timeline(
     limit: _Bars = 2000,
 ) -> Row:
     since, until = in_seconds(since_ms, until_ms)
-    with history.snapshot():
-        now = history.value("SELECT updated_at FROM session")
-        bounds = (now, since or 0, math.inf if until is None else until)
-        [(total, start_ms, end_ms)] = history.execute(_EXTENT, bounds)
-        rows = list(history.execute(_BARS, (*bounds, limit)))
+    asked = {"since": since or 0, "until": math.inf if until is None else until, "limit": limit}
+    rows, [(total, start_ms, end_ms)] = history.at_once(
+        lambda each: list(each.execute(_BARS, asked)),
+        lambda each: list(each.execute(_EXTENT, asked)),
+    )
     bars, workers = [], {}
     for *values, pid, node_id in rows:
         bars.append(bar := dict(zip(_BAR, values, strict=True)))
@@ -51,7 +65,7 @@ def timeline(
     return {
         "start_ms": start_ms,
         "end_ms": end_ms,
-        "total": total,
+        "total": max(total, len(bars)),
         "workers": list(workers.values()),
         "bars": bars,
     }
