@@ -8,8 +8,8 @@ import pytest
 
 import sunglint
 from sunglint import data
+from sunglint.core.preloading import slow_modules
 from sunglint.data._execution import pool
-from sunglint.data._execution.preloading import slow_modules
 from sunglint.exceptions import ActorUnschedulableError
 
 pytestmark = [

@@ -59,6 +59,8 @@ class Capabilities(Struct, frozen=True):
     """A generator task that waits for its reader does not lend out its CPUs."""
     reads_in_place: bool = False
     """A task on any node pays only for the bytes that it touches of an object."""
+    has_templates: bool = False
+    """Workers with one `Environment.preload` share its imports, and the first waits for them."""
 
 
 class SessionConfig(Struct, frozen=True):

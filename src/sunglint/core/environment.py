@@ -78,6 +78,7 @@ def overlay(parent: Environment, child: Environment) -> Environment:
         pip=child.pip or parent.pip,
         preload=child.preload,
         within=child.within or parent.within,
+        threads=child.threads,
     )
 
 

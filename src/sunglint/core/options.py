@@ -152,6 +152,7 @@ OPTIONS: dict[str, Option] = {
     "get_if_exists": Option(Kind.ACTOR, _of_type(bool), False),
     # For Sunglint's own libraries; see the fields of `Environment` and `TaskSpec`.
     "_preload": Option(_PLACED, _modules, ()),
+    "_threads": Option(_PLACED, _at_least(0), 0),
     "_within": Option(_PLACED, Selector.parse, labels.ANY_NODE),
     "_spill_above": Option(_CALLED, _at_least(0)),
 }
@@ -206,6 +207,8 @@ class Options(dict[str, Any]):
         environment = self["runtime_env"]
         if (preload := self["_preload"]) or self["_within"]:
             environment = structs.replace(environment, preload=preload, within=self["_within"])
+        if threads := self["_threads"]:
+            environment = structs.replace(environment, threads=threads)
         return {"placement": self._placement(default_cpus), "environment": environment}
 
     def _placement(self, default_cpus: float) -> Placement:

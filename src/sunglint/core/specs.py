@@ -48,6 +48,8 @@ class Environment(Struct, frozen=True, array_like=True, cache_hash=True):
     """A hint, not inherited: slow imports that an engine may do once for many workers."""
     within: Selector = ANY_NODE
     """Binds the work, and all that it starts. See `confinement`."""
+    threads: int = 0
+    """A hint, not inherited: the size of maths libraries' thread pools. 0 follows the CPUs."""
 
 
 class TaskSpec(Struct, frozen=True, array_like=True, cache_hash=True):

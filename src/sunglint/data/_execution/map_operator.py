@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from sunglint.core.preloading import slow_modules
 from sunglint.core.refs import Waitable
 from sunglint.data._blocks.block import Piece
 from sunglint.data._execution import budget
@@ -28,7 +29,6 @@ from sunglint.data._execution.flight import Flight
 from sunglint.data._execution.mishaps import Mishaps
 from sunglint.data._execution.operators import Handlers, Operator
 from sunglint.data._execution.pool import ActorPool, calls_per_actor
-from sunglint.data._execution.preloading import slow_modules
 from sunglint.data._execution.runners import LOST_WORKER, Assignment, Runner, Tasks
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._execution.task import Program, TaskInfo

@@ -26,7 +26,7 @@ from sunglint.serve._control import messages as m
 from sunglint.serve._control.capacity import Room, no_room
 from sunglint.serve._control.checkpoint import Checkpoint, Saved
 from sunglint.serve._control.state import Briefing
-from sunglint.serve._control.wards import SESSION_ENDING, Wards
+from sunglint.serve._control.wards import PRELOAD, SESSION_ENDING, Wards
 from sunglint.serve._definition.specs import DeploymentSpec
 from sunglint.serve._routing.loop_thread import spawn
 from sunglint.serve._routing.table import Address
@@ -109,9 +109,12 @@ class Replicas:
         from sunglint.serve._replica.actor import ServeReplica
 
         replica_id = command.replica_id
-        actor = self._wards.get(replica_id) or self._wards.start(
-            ServeReplica, replica_id, **_actor_options(command.deployment, command.avoid)
-        )
+        if (actor := self._wards.get(replica_id)) is None:
+            options = _actor_options(command.deployment, command.avoid)
+            if command.deployment.preload and self._engine.capabilities.has_templates:
+                options["_preload"] = (*PRELOAD, *command.deployment.preload)
+                await _load_template(options)
+            actor = self._wards.start(ServeReplica, replica_id, **options)
         self._unplaced[replica_id] = time.monotonic(), command
         if self._stall_watch is None or self._stall_watch.done():
             self._stall_watch = spawn(self._explain_stalls())
@@ -200,6 +203,19 @@ class Replicas:
             remove = RemoteFunction(_remove_socket, Options().updated(Kind.TASK, options))
             with contextlib.suppress(RayError):  # The node has gone too.
                 await remove.remote(address.path)
+
+
+async def _load_template(replica: dict[str, Any]) -> None:
+    """Make a replica's imports first. If it held CPUs meanwhile, it would seem to lack them."""
+    alike = {name: replica[name] for name in ("runtime_env", "_preload")}
+    threads = int(replica["num_cpus"] or 0) or 1
+    options = {"num_cpus": 0, "_threads": threads, "enable_task_events": False, **alike}
+    with contextlib.suppress(RayError):  # The replica will meet the same fault, and report it.
+        await RemoteFunction(_do_nothing, Options().updated(Kind.TASK, options)).remote()
+
+
+def _do_nothing() -> None:
+    pass
 
 
 def _remove_socket(path: str) -> None:

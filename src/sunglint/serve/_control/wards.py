@@ -23,7 +23,7 @@ NAMESPACE = "sunglint.serve"
 SESSION_ENDING = (OwnerDiedError, RaySystemError)
 """How a pending call fails when nothing is left to replace its actor for."""
 
-_PRELOAD = tuple(
+PRELOAD = tuple(
     f"sunglint.serve.{name}"
     for name in ("_control.controller", "_control.ingress_actor", "_replica.actor")
 )
@@ -31,7 +31,7 @@ _PRELOAD = tuple(
 
 @functools.cache
 def actor_class(cls: type) -> ActorClass[Any]:
-    shared = {"num_cpus": 0, "enable_task_events": False, "_preload": _PRELOAD}
+    shared = {"num_cpus": 0, "enable_task_events": False, "_preload": PRELOAD}
     return ActorClass(cls, Options().updated(Kind.ACTOR, shared))
 
 

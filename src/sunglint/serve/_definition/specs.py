@@ -32,6 +32,8 @@ class DeploymentSpec(Struct, frozen=True):
     actor_options: dict[str, Any] = {}
     placement: Placement = Placement()
     """What `actor_options` ask of a node."""
+    preload: tuple[str, ...] = ()
+    """The slow imports of its code."""
     max_replicas_per_node: int | None = None
     calls: frozenset[str] = frozenset()
     """The deployments that are bound into its arguments."""

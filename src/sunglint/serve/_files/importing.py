@@ -16,6 +16,7 @@ from msgspec import structs
 
 from sunglint.core import ray_alias, session
 from sunglint.core.environment import overlay
+from sunglint.core.preloading import import_settings
 from sunglint.core.specs import Environment
 from sunglint.core.spelling import suggestion
 from sunglint.serve import _hosting
@@ -44,7 +45,7 @@ class ServeImporter:
         if alias_ray:
             ray_alias.activate()
         inherited = Environment(env_vars=session.engine().identity().environment.env_vars)
-        modules_before = set(sys.modules)
+        modules_before, settings_before = set(sys.modules), import_settings()
         try:
             application = load_application(app.import_path, app.args)
             sources = _sources(sys.modules.keys() - modules_before)
@@ -58,6 +59,8 @@ class ServeImporter:
                 code_version=digest(
                     app.import_path, repr(app.args), app.runtime_env, sources, salt
                 ),
+                # A template would make its imports before the module had set these.
+                preloads=import_settings() == settings_before,
             )
             spec = structs.replace(builder.build(application), config=app.entry)
             if app.autoscaling_policy is not None:

@@ -228,7 +228,7 @@ def _setting(command: signals.Spawn) -> startup.Setting:
     variables = expand_variables(environment.env_vars, os.environ)
     for name in ("OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
         if name not in os.environ:
-            variables.setdefault(name, str(command.launch.threads))
+            variables.setdefault(name, str(environment.threads or command.launch.threads))
     # A wheel or an archive goes on the path itself; a package or a module, by its folder.
     first = [
         path if path.endswith((".whl", ".zip")) else os.path.dirname(path)
