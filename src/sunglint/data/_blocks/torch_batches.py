@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from sunglint.core import device as worker_device
+from sunglint.core.torch_transfer import Transfer, each_tensor, move
 
 
 class Converter:
@@ -29,6 +29,14 @@ class Converter:
         self._dtypes = dtypes
         self._collate_fn = collate_fn
         self._pins = pin_memory and torch.cuda.is_available()
+        self._transfer: Transfer | None = None
+        if self._device is not None and self._device.type == "cuda":
+            if not torch.cuda.is_available():
+                raise RuntimeError(
+                    f"Batches cannot go to {self._device}, because torch finds no GPU here. "
+                    'Pass device="cpu", or install a build of torch with CUDA.'
+                )
+            self._transfer = Transfer(self._device)
 
     @property
     def is_slow(self) -> bool:
@@ -37,6 +45,19 @@ class Converter:
         return self._collate_fn is not None or self._pins or on_accelerator
 
     def collate(self, batch: Any) -> Any:
+        """Return what `place` takes."""
+        if self._transfer is None:
+            return self._tensors(batch)
+        # A new thread's GPU is the first, which may be another rank's.
+        with torch.cuda.device(self._transfer.device):
+            return self._transfer.send(self._tensors(batch))
+
+    def place(self, collated: Any) -> Any:
+        if self._transfer is not None:
+            return self._transfer.receive(collated)
+        return collated if self._device is None else move(collated, self._device)
+
+    def _tensors(self, batch: Any) -> Any:
         if isinstance(batch, dict):
             batch = {name: _owned(array) for name, array in batch.items()}
         if self._collate_fn is not None:
@@ -45,12 +66,7 @@ class Converter:
             collated = {name: _tensor(name, array, self._dtypes) for name, array in batch.items()}
         if not self._pins:
             return collated
-        return _each_tensor(collated, lambda each: each.pin_memory() if each.is_cpu else each)
-
-    def place(self, batch: Any) -> Any:
-        if self._device is None:
-            return batch
-        return _each_tensor(batch, lambda each: each.to(self._device, non_blocking=self._pins))
+        return each_tensor(collated, lambda each: each.pin_memory() if each.is_cpu else each)
 
 
 def _owned(array: NDArray[Any]) -> NDArray[Any]:
@@ -61,20 +77,6 @@ def _owned(array: NDArray[Any]) -> NDArray[Any]:
             if isinstance(row, np.ndarray) and not row.flags.writeable:
                 array[position] = row.copy()
     return array
-
-
-def _each_tensor(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if isinstance(value, MutableMapping):
-        changed = copy.copy(value)
-        for key, item in value.items():
-            changed[key] = _each_tensor(item, change)
-        return changed
-    if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
-        make = getattr(value, "_make", type(value))
-        return make(_each_tensor(item, change) for item in value)
-    return value
 
 
 def _tensor(name: str, array: NDArray[Any], dtypes: Any) -> torch.Tensor:

@@ -19,6 +19,7 @@ import time
 
 from msgspec import Struct, msgpack
 
+from sunglint.core.device import cuda_has_started
 from sunglint.engines.embedded import startup, wire
 
 Child = tuple[startup.Start, list[int]]
@@ -26,6 +27,8 @@ Child = tuple[startup.Start, list[int]]
 _TEMPLATE_EXIT_S = 1.0
 # Threads that their library restarts after a fork.
 _FORK_SAFE_THREADS = ("jemalloc_bg_thd",)
+# With this set, `torch.cuda.is_available()` does not start CUDA.
+_GENTLE_CUDA_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 class Serving(Struct, tag=True):
@@ -190,17 +193,29 @@ def _preload(start: startup.ServerStart) -> str | None:
     assert start.setting is not None
     try:
         startup.apply(start.setting)
-        for module in start.preload:
-            importlib.import_module(module)
+        _import_without_cuda(start.preload)
     except Exception as error:
         return f"importing its modules raised {error!r}"
     gc.freeze()
     torch = sys.modules.get("torch")
-    if torch is not None and torch.cuda.is_initialized():
+    if cuda_has_started() or (torch is not None and torch.cuda.is_initialized()):
         return "its modules started CUDA"
     if threading.active_count() > 1 or _native_threads():
         return "its modules started threads"
     return None
+
+
+def _import_without_cuda(modules: tuple[str, ...]) -> None:
+    """Many modules ask torch for GPUs as they load. A worker's GPUs are not known yet."""
+    was_set = _GENTLE_CUDA_CHECK in os.environ
+    os.environ.setdefault(_GENTLE_CUDA_CHECK, "1")
+    for module in modules:
+        importlib.import_module(module)
+    if not was_set:  # That check misses a driver that is too old, so workers make the full one.
+        os.environ.pop(_GENTLE_CUDA_CHECK, None)
+    # Older versions of torch remember the first count, even from before CUDA has started.
+    if (cuda := sys.modules.get("torch.cuda")) and hasattr(cuda.device_count, "cache_clear"):
+        cuda.device_count.cache_clear()
 
 
 def _native_threads() -> list[str]:

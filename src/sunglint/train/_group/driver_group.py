@@ -92,8 +92,7 @@ class DriverGroup(WorkerGroup):
         device.assign("cuda:0" if self._use_gpu else "cpu")
 
     def join(self, run_name: str, setup: WorkerSetup) -> None:
-        context, gpus = TrainContext(run_name, 1, 0, 1, 0, 0), list(self.locations[0].gpu_ids)
-        self.execute(self.workers[0].join, context, gpus, setup)
+        self.execute(self.workers[0].join, TrainContext(run_name, 1, 0, 1, 0, 0), setup)
 
     def begin_training(self, loop: Any) -> None:
         self._loop, self.loops = loop, [Future()]

@@ -151,6 +151,7 @@ class WorkerGroup:
         self.locations = self.gather(calls)
         if all(selector == self.shape.selectors[0] for selector in self.shape.selectors):
             self._give_each_node_consecutive_ranks()
+        self._share_gpus()
 
     def join(self, run_name: str, setup: WorkerSetup) -> None:
         """Tell each worker its place in the run."""
@@ -159,10 +160,9 @@ class WorkerGroup:
             nodes.setdefault(location.node_id, []).append(rank)
         calls = {}
         for node_rank, ranks in enumerate(nodes.values()):
-            gpus = list(dict.fromkeys(g for rank in ranks for g in self.locations[rank].gpu_ids))
             for local_rank, rank in enumerate(ranks):
                 context = TrainContext(run_name, len(self), rank, len(ranks), local_rank, node_rank)
-                calls[self.workers[rank].join.remote(context, gpus, setup)] = rank
+                calls[self.workers[rank].join.remote(context, setup)] = rank
         self._gather(calls)
 
     def begin_training(self, loop: Any) -> None:
@@ -254,6 +254,16 @@ class WorkerGroup:
         order = sorted(range(len(self)), key=lambda i: nodes.index(self.locations[i].node_id))
         self.workers = [self.workers[i] for i in order]
         self.locations = [self.locations[i] for i in order]
+
+    def _share_gpus(self) -> None:
+        """In rank order, so that with a GPU each, a worker's device index is its local rank."""
+        calls = {}
+        for rank, at in enumerate(self.locations):
+            if at.gpu_ids:
+                near = (other for other in self.locations if other.node_id == at.node_id)
+                gpus = list(dict.fromkeys(gpu for other in near for gpu in other.gpu_ids))
+                calls[self.workers[rank].take_gpu.remote(gpus)] = rank
+        self._gather(calls)
 
     def _gather(self, ranks: dict[ObjectRef[Any], int]) -> list[Any]:
         pending, values = dict(ranks), {}

@@ -70,7 +70,16 @@ class TrainWorker:
         identity = session.engine().identity()
         return Location(identity.node_id, os.getpid(), identity.gpu_ids)
 
-    def join(self, context: TrainContext, node_gpus: list[str], setup: WorkerSetup) -> None:
+    def take_gpu(self, node_gpus: list[str]) -> None:
+        """Apart from `join`, whose arguments may import a module that starts CUDA."""
+        if device.cuda_has_started():  # Too late to see any but its own.
+            device.assign("cuda:0")
+            return
+        # Collectives between a node's GPUs are fastest when each process sees all of them.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(node_gpus)
+        device.assign(f"cuda:{node_gpus.index(self.locate().gpu_ids[0])}")
+
+    def join(self, context: TrainContext, setup: WorkerSetup) -> None:
         if not self._in_driver:
             # An engine's own handler would make SIGTERM look like sys.exit() in the loop.
             if threading.current_thread() is threading.main_thread():
@@ -78,7 +87,7 @@ class TrainWorker:
             _log_to_stderr(setup.log_level)
             self._log = RankLog(setup.log_name(context.get_world_rank()))
             stacks.answer_from_outside()
-            self._take_device(node_gpus)
+            device.assign(device.current() or "cpu")
         callbacks = CallbackManager(setup.callbacks)
         self._rank = Rank(context, setup.storage, setup.checkpoint, callbacks, setup.can_validate)
         set_run(self._rank)
@@ -131,14 +140,6 @@ class TrainWorker:
         if self._rank is not None:
             self._rank.close()
         set_run(None)
-
-    def _take_device(self, node_gpus: list[str]) -> None:
-        if own := self.locate().gpu_ids:
-            # Collectives between a node's GPUs need each process to see all of them.
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(node_gpus)
-            device.assign(f"cuda:{node_gpus.index(own[0])}")
-        else:
-            device.assign("cpu")
 
 
 def _run_to_its_end(rank: Rank, loop: TrainingLoop) -> Any:

@@ -23,7 +23,8 @@ from sunglint.core import session
 from sunglint.core.cluster import get_node_ip_address
 from sunglint.core.resources import check_amount
 from sunglint.train._config import check_type
-from sunglint.train._errors import bad_setting
+from sunglint.train._errors import bad_setting, name_ranks
+from sunglint.train._faults import FaultKind, blame
 from sunglint.train._group.driver_group import DriverGroup
 from sunglint.train._worker.context import get_context
 from sunglint.train._worker.stacks import CollectiveProbe, watch_collectives
@@ -92,6 +93,8 @@ class TorchBackend(Backend):
     def on_start(self, worker_group: WorkerGroup, backend_config: TorchConfig) -> None:
         if isinstance(worker_group, DriverGroup):
             worker_group.at_stop(_undoer())
+        if _uses_nccl(backend_config.backend):
+            _check_a_gpu_each(worker_group)
         nodes = {location.node_id for location in worker_group.locations}
         one_machine = len(nodes) == 1 or session.engine().capabilities.shared_disk
         rendezvous = worker_group.execute_single(0, _open_rendezvous, one_machine)
@@ -99,6 +102,26 @@ class TorchBackend(Backend):
             _join_process_group, rendezvous, backend_config.backend, backend_config.timeout_s
         )
         worker_group.execute(distribute_on_cpus, "accelerate" in sys.modules)
+
+
+def _uses_nccl(backend: str | None) -> bool:
+    """For workers that have GPUs."""
+    return backend is None or "nccl" in backend.lower()
+
+
+def _check_a_gpu_each(worker_group: WorkerGroup) -> None:
+    # Virtual nodes are one machine, and may have been given the same GPU.
+    one_machine = session.engine().capabilities.shared_disk
+    holders: dict[tuple[str, str], list[int]] = {}
+    for rank, at in enumerate(worker_group.locations):
+        if at.gpu_ids:
+            holders.setdefault(("" if one_machine else at.node_id, at.gpu_ids[0]), []).append(rank)
+    for (_, gpu), ranks in holders.items():
+        if len(ranks) > 1:
+            raise bad_setting(
+                f"NCCL needs a GPU for each rank, but {name_ranks(ranks)} share GPU {gpu}. Give "
+                'each worker a whole GPU, or pass torch_config=TorchConfig(backend="gloo").'
+            )
 
 
 def _undoer() -> Callable[[], None]:
@@ -149,6 +172,8 @@ def _open_rendezvous(one_machine: bool) -> Rendezvous:
 def _join_process_group(rendezvous: Rendezvous, backend: str | None, timeout_s: float) -> None:
     context, device = get_context(), get_device()
     rank, size = context.get_world_rank(), context.get_world_size()
+    if device.type == "cuda" and _uses_nccl(backend):
+        _check_cuda()
     if backend is not None:
         _check_backend(backend, device)
     variables = {
@@ -168,7 +193,7 @@ def _join_process_group(rendezvous: Rendezvous, backend: str | None, timeout_s: 
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if rendezvous.file:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-    if device.type == "cuda":
+    if device.type == "cuda" and torch.cuda.is_available():
         torch.cuda.set_device(device)
 
     timeout = timedelta(seconds=timeout_s)
@@ -186,6 +211,7 @@ def _join_process_group(rendezvous: Rendezvous, backend: str | None, timeout_s: 
             master_listen_fd=None if _listener is None else _listener.detach(),
         )
     store.set_timeout(timeout)
+    # No `device_id`, as on Ray: it would change how a program's own subgroups are formed.
     distributed.init_process_group(
         backend or ("nccl" if device.type == "cuda" else "gloo"),
         store=store,
@@ -194,6 +220,21 @@ def _join_process_group(rendezvous: Rendezvous, backend: str | None, timeout_s: 
         timeout=timeout,
     )
     watch_collectives(CollectiveProbe(_collectives_begun, _WAITING_CODE))
+
+
+def _check_cuda() -> None:
+    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        raise bad_setting(
+            f"use_gpu=True needs a build of torch with CUDA, and this is {torch.__version__}. "
+            "Install one, or pass use_gpu=False."
+        )
+    if not torch.cuda.is_available():
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        message = (
+            f"Torch finds no GPU on {socket.gethostname()}, with CUDA_VISIBLE_DEVICES={visible!r}. "
+            f"Check that nvidia-smi lists it, with a driver for CUDA {torch.version.cuda}."
+        )
+        raise blame(RuntimeError(message), FaultKind.SYSTEM, "GPU")
 
 
 def _check_backend(backend: str, device: torch.device) -> None:

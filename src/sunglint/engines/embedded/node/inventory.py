@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 
 from sunglint.core import labels
@@ -44,17 +45,28 @@ class Inventory:
 
     def _take_gpus(self, count: int | None) -> tuple[str, ...]:
         """Nodes get different GPUs while there are any. Declared ones are numbered onwards."""
-        real = [str(index) for index in range(len(self._models))]
-        if self._visible is not None:
-            real = self._visible[: len(real)] if real else self._visible
+        real = self._real_gpus()
         if count is None:
-            count = len(real) if self._models and not self._has_head else 0
-        if self._visible and count > len(self._visible):
-            raise ValueError(
-                f"num_gpus is {count}, but CUDA_VISIBLE_DEVICES names {len(self._visible)}."
-            )
+            count = 0 if self._has_head else len(real)
+        names = real
+        # Numbers of our own would reach the real GPUs that the variable hides.
+        if self._visible is not None and (self._visible or self._models) and count > len(real):
+            names = self._visible
+            if count > len(names):
+                raise ValueError(
+                    f"num_gpus is {count}, but CUDA_VISIBLE_DEVICES names {len(names)}."
+                )
         numbers = range(self._gpus_given, self._gpus_given + count)
         self._gpus_given += count
-        if count <= len(real):
-            return tuple(real[number % len(real)] for number in numbers)
+        if count <= len(names):
+            return tuple(names[number % len(names)] for number in numbers)
         return tuple(map(str, numbers))
+
+    def _real_gpus(self) -> list[str]:
+        """Those that CUDA would show. With MIG, there are more of them than cards."""
+        cards = len(self._models)
+        if self._visible is None or not cards:
+            return [str(index) for index in range(cards)]
+        return list(
+            itertools.takewhile(lambda name: not name.isdigit() or int(name) < cards, self._visible)
+        )

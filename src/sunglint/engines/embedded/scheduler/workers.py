@@ -10,7 +10,7 @@ from sunglint.engines.embedded.scheduler.model import Client, Launch, Shape, Wor
 from sunglint.engines.embedded.scheduler.state import State
 
 IDLE_S = 5.0
-"""How long an idle worker is kept when there are more than two for each CPU."""
+"""How long an idle worker is kept if it had a GPU, or there are more than two for each CPU."""
 
 EXIT_GRACE_S = 30.0
 
@@ -41,6 +41,8 @@ def for_tasks(state: State, launch: Launch) -> Worker | None:
 
 
 def spawn(state: State, launch: Launch, *, for_actor: bool) -> Worker:
+    if for_actor and launch.gpu_ids:
+        _vacate(state, launch.gpu_ids)
     job = state.jobs[launch.job_id]
     client = Client(state.new_number(), job, launch.environment)
     worker = client.worker = Worker(client.id, client, launch, state.wall)
@@ -48,6 +50,17 @@ def spawn(state: State, launch: Launch, *, for_actor: bool) -> Worker:
     state.workers[client.id] = worker
     state.commands.append(signals.Spawn(worker.id, launch, job.context, for_actor))
     return worker
+
+
+def _vacate(state: State, gpu_ids: tuple[str, ...]) -> None:
+    """An idle worker has given its GPUs back, but keeps their memory until it ends.
+
+    This is not done for a task: two kinds that take turns would keep ending each other's workers.
+    """
+    for launch, idle in list(state.idle.items()):
+        if not set(launch.gpu_ids).isdisjoint(gpu_ids):
+            for worker in list(idle):
+                dismiss(state, worker)
 
 
 def on_spawned(state: State, client: Client, event: signals.Spawned) -> None:
@@ -145,7 +158,7 @@ def _retire_surplus(state: State) -> None:
     idle.sort(key=lambda worker: (state.jobs[worker.launch.job_id].ended, -worker.progress_at))
     kept = 2 * max(1, _cpus(state))
     for position, worker in enumerate(idle):
-        if position >= kept or state.jobs[worker.launch.job_id].ended:
+        if position >= kept or worker.launch.gpu_ids or state.jobs[worker.launch.job_id].ended:
             if state.now - worker.progress_at >= IDLE_S:
                 dismiss(state, worker)
             else:
