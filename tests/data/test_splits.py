@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -153,3 +154,11 @@ def test_a_collate_class_chooses_the_form_of_its_batches():
         assert [batch.tolist() for batch in batches] == [[1, 2], [3]]
     (batch,) = dataset.iter_torch_batches(collate_fn=collate_fn.DefaultCollateFn(torch.float16))
     assert torch.equal(batch["item"], torch.tensor([1, 2, 3], dtype=torch.float16))
+
+
+def test_a_shard_with_no_rows_keeps_its_columns_when_it_is_materialized():
+    shards = data.range(1).map(lambda row: {"x": 0.5}).streaming_split(2)
+    with ThreadPoolExecutor(2) as pool:
+        frames = list(pool.map(lambda shard: shard.materialize().to_pandas(), shards))
+    assert sorted(frame.shape for frame in frames) == [(0, 1), (1, 1)]
+    assert frames[0].dtypes.to_dict() == frames[1].dtypes.to_dict()

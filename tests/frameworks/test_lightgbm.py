@@ -69,13 +69,14 @@ def test_two_workers_train_one_model_on_every_row_and_resume_after_a_kill(
         checkpoint = train.get_checkpoint()
         model = RayTrainReportCallback.get_model(checkpoint) if checkpoint else None
         done = model.current_iteration() if model else 0
-        frame = train.get_dataset_shard("train").materialize().to_pandas()
+        shard = train.get_dataset_shard("train")
+        frame = normalize_pandas_for_lightgbm(shard.materialize().to_pandas())
 
         def die(env):
             if (env.iteration, rank(), done) == (config["die_after"], 1, 0):
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        rows, params = dataset(normalize_pandas_for_lightgbm(frame)), distributed()
+        rows, params = dataset(frame), distributed()
         callbacks = [RayTrainReportCallback(frequency=3), die]
         model = lightgbm.train(
             params, rows, ROUNDS - done, [rows], init_model=model, callbacks=callbacks
@@ -241,3 +242,14 @@ def test_arrow_backed_numbers_become_nullable_types_and_other_columns_stay():
 def test_the_arguments_that_ray_removed_are_refused_by_name():
     with pytest.raises(DeprecationWarning, match=r"LightGBMTrainer\(params=\.\.\.\)"):
         LightGBMTrainer(params={"objective": "binary"})
+
+
+@embedded_only
+def test_a_port_that_cannot_be_bound_is_explained(shared_session, fit):
+    def loop():
+        params = distributed()
+        with socket.create_server(("127.0.0.1", params["local_listen_port"])):
+            lightgbm.train(params, dataset(table()), ROUNDS)
+
+    with pytest.raises(train.WorkerGroupError, match="only one distributed model"):
+        fit(loop, trainer=LightGBMTrainer)

@@ -71,6 +71,15 @@ MOVED_PACKAGES = {
     "ray.train.v2.api": "sunglint.train",
     "ray.train.v2.torch.torch_trainer": "sunglint.train.torch",
     "ray.train.v2.torch": "sunglint.train.torch",
+    "ray.train.v2.lightgbm.lightgbm_trainer": "sunglint.train.lightgbm",
+    "ray.train.v2.lightgbm": "sunglint.train.lightgbm",
+    "ray.train.v2.xgboost.config": "sunglint.train.xgboost",
+    "ray.train.v2.xgboost.xgboost_trainer": "sunglint.train.xgboost",
+    "ray.train.v2.xgboost": "sunglint.train.xgboost",
+    "ray.train.lightgbm.config": "sunglint.train.lightgbm",
+    "ray.train.lightgbm.v2": "sunglint.train.lightgbm",
+    "ray.train.xgboost.config": "sunglint.train.xgboost",
+    "ray.train.xgboost.v2": "sunglint.train.xgboost",
 }
 
 _FOLDER_FOR_CHILDREN = os.path.join(os.path.dirname(__file__), "alias_path")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 from sunglint.core import objects
 from sunglint.data._arguments import no_such_attribute, optional_number, whole_number
 from sunglint.data._blocks import batches, batching
-from sunglint.data._blocks.block import Block, Piece, concat
+from sunglint.data._blocks.block import Block, BlockInfo, Piece, concat
 from sunglint.data._blocks.prefetching import Batches, prepared
 from sunglint.data._blocks.schema import Schema
 from sunglint.data._execution.errors import lost_blocks
@@ -204,6 +204,9 @@ class DataIterator:
 
         with self._loop() as (_, shares):
             pieces = [piece for share in shares for piece in share]
+        if not pieces and (schema := self.schema()) is not None:
+            empty = schema.base_schema.empty_table()  # A shard with no rows keeps its columns.
+            pieces = [Piece(objects.put(empty), 0, *BlockInfo.of(empty))]
         return DatasetBase(Stored([]), self._context)._holding(pieces)
 
     def get_context(self) -> DataContext:

@@ -13,9 +13,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from lightgbm.basic import LightGBMError
+
 from sunglint import train
 from sunglint.train._boosting import LOOPBACK, on_one_machine
-from sunglint.train._errors import bad_setting
+from sunglint.train._errors import add_note, bad_setting
 from sunglint.train.backend import Backend, BackendConfig
 from sunglint.util import get_node_ip_address
 
@@ -128,5 +130,14 @@ def _around_the_loop() -> Iterator[None]:
             loop.at_return()
         if not loop.asked_for_network:
             loop.warn_of_separate_models("the loop never called get_network_params()")
+    except LightGBMError as error:
+        if "Binding port" in str(error):
+            add_note(
+                error,
+                "LightGBM cannot use its port twice, so a loop can train only one distributed "
+                "model. If this was the first, another program took the port after "
+                "get_network_params() let it go: call that just before lightgbm.train.",
+            )
+        raise
     finally:
         _loop = None
