@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import logging
 import os
 import random
-from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any, cast
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +21,7 @@ from torch.utils.data import (
 
 from sunglint.core import device as worker_device
 from sunglint.core import session
+from sunglint.core.torch_transfer import Transfer, move
 from sunglint.train._worker.context import current_run
 
 logger = logging.getLogger("sunglint.train")
@@ -110,8 +110,8 @@ def prepare_data_loader(
     """Give this rank its own share of the loader's dataset, on this worker's device.
 
     To shuffle anew, call `loader.sampler.set_epoch(epoch)` before each epoch. A loader that has
-    a DistributedSampler or an IterableDataset is not split. `auto_transfer` lets the copy to a
-    GPU run without blocking.
+    a DistributedSampler or an IterableDataset is not split. With `auto_transfer`, the next batch
+    is copied to the GPU while this one is in use. Give the loader `pin_memory=True` for that.
     """
     size = current_run("prepare_data_loader").context.get_world_size()
     is_split = isinstance(data_loader.sampler, DistributedSampler)
@@ -119,7 +119,7 @@ def prepare_data_loader(
     if add_dist_sampler and size > 1 and not is_split and not is_stream:
         data_loader = _with_distributed_sampler(data_loader)
     if move_to_device and (device := get_device()).type != "cpu":
-        return cast(DataLoader[Any], DeviceLoader(data_loader, device, auto_transfer))
+        return DeviceLoader(data_loader, device, auto_transfer)
     return data_loader
 
 
@@ -150,33 +150,31 @@ def _draws_each_row_once(loader: DataLoader[Any]) -> bool:
     return type(sampler) is SequentialSampler
 
 
-class DeviceLoader:
-    """A loader whose batches arrive on a device."""
+class DeviceLoader(DataLoader[Any]):
+    """A loader whose batches arrive on a device. It is a DataLoader, for libraries that check."""
 
-    def __init__(self, loader: DataLoader[Any], device: torch.device, non_blocking: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], device: torch.device, ahead: bool) -> None:
         self._loader = loader
         self._device = device
-        self._non_blocking = non_blocking
+        self._transfer = Transfer(device) if ahead and device.type == "cuda" else None
 
-    def __iter__(self) -> Iterator[Any]:
-        return map(self._move, self._loader)
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if self._transfer is None:
+            return (move(batch, self._device) for batch in self._loader)
+        return _one_ahead(iter(self._loader), self._transfer)
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name == "_loader" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self._loader, name)
 
-    def _move(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return value.to(self._device, non_blocking=self._non_blocking)
-        if isinstance(value, Mapping):
-            moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
-            moved.update({key: self._move(each) for key, each in value.items()})
-            return moved
-        if isinstance(value, list | tuple):
-            items = map(self._move, value)
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-        return value
+
+def _one_ahead(batches: Iterator[Any], transfer: Transfer) -> Iterator[Any]:
+    sent = map(transfer.send, batches)
+    upcoming = next(sent, None)
+    while upcoming is not None:
+        batch, upcoming = transfer.receive(upcoming), next(sent, None)
+        yield batch
