@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import operator
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
@@ -26,7 +27,9 @@ class Transfer:
     """Copies to a GPU on a stream of its own, so that the next batch travels during this step."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = _cuda.Stream(device)
+        self._stream = _copy_stream(
+            _cuda.current_device() if device.index is None else device.index
+        )
         self.device: torch.device = self._stream.device
         """With its index, since a bare "cuda" means another GPU on another thread."""
 
@@ -53,6 +56,12 @@ class Transfer:
             # Or, once it is freed, a later batch could overwrite it while a step still reads it.
             tensor.record_stream(consumer)
         return sent.batch
+
+
+@functools.cache
+def _copy_stream(gpu: int) -> Any:
+    """One for each GPU, because torch keeps freed memory for the stream that allocated it."""
+    return _cuda.Stream(gpu)
 
 
 def move(batch: Any, device: torch.device) -> Any:

@@ -45,6 +45,8 @@ def three_gpus(tmp_path, monkeypatch):
         ("1, 0", ("1", "0"), "A100"),
         ("0,-1,1", ("0",), "A100"),
         ("", (), None),
+        ("2,3,0", ("2",), "T4"),
+        ("MIG-a,MIG-b,MIG-c,MIG-d", ("MIG-a", "MIG-b", "MIG-c", "MIG-d"), "A100"),
     ],
 )
 def test_the_head_gets_the_visible_gpus_and_their_model(monkeypatch, visible, gpu_ids, model):
@@ -60,3 +62,10 @@ def test_virtual_nodes_get_different_gpus_even_when_the_head_has_none():
     nodes = [inventory.describe(i, NodeSpec(num_gpus=count)) for i, count in enumerate([0, 2, 1])]
     assert [node.gpu_ids for node in nodes] == [(), ("0", "1"), ("2",)]
     assert [node.labels.get("ray.io/accelerator-type") for node in nodes] == [None, "A100", "T4"]
+
+
+@pytest.mark.parametrize("visible", ["", "-1", "2"])
+def test_declaring_more_gpus_does_not_reach_hidden_ones(monkeypatch, visible):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    with pytest.raises(ValueError, match="num_gpus is 2, but CUDA_VISIBLE_DEVICES names"):
+        Inventory(NodeSpec()).describe(1, NodeSpec(num_gpus=2))
