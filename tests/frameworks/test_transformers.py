@@ -238,8 +238,9 @@ def test_uneven_evaluation_shards_count_every_row_once(fit, tmp_path):
             assert found == pytest.approx(expected, abs=1e-4)
         logits = model(**whole["more"]).logits.numpy()
         assert np.sort(predicted, axis=0) == pytest.approx(np.sort(logits, axis=0), abs=1e-4)
-        tokens = whole["more"]["input_ids"]
-        assert language_loss == pytest.approx(language_model()(tokens, labels=tokens).loss.item())
+    texts = [dict.fromkeys(("input_ids", "labels"), row["input_ids"]) for row in rows(9)]
+    alone = make_trainer(tmp_path, None, language_model(), texts, per_device_eval_batch_size=9)
+    assert language_loss == pytest.approx(alone.evaluate()["eval_loss"], abs=1e-4)
 
 
 def test_what_would_go_wrong_in_silence_is_refused_or_warned_of(fit, tmp_path):
