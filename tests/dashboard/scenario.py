@@ -8,7 +8,8 @@ Tasks: SQUARES of `square`; one `broken`; one `flaky`, which succeeds at its sec
 named HOSTILE, which prints that; and one `stranded`, pending for want of a node.
 Actors: a `Keeper` named HOSTILE, which printed that and is alive.
 Train: RUN_NAME, whose rank 1 is killed before step CRASH_AT; it recovers, and validates once.
-Data: DATASET_NAME, of ROWS rows, on the subcluster "ingest"; and a dataset that fails.
+Data: DATASET_NAME, of ROWS rows, on the subcluster "ingest"; "branched", a union and a join;
+and a dataset that fails.
 Serve: the application APP, where `Front` (fixed, behind HTTP) calls `Model` (scaled from 1 to 3).
 """
 
@@ -78,8 +79,8 @@ def _core(scratch):
 
     @sunglint.remote(max_retries=0)
     def broken():
-        print("about to break")
-        raise ValueError(HOSTILE)
+        print("\x1b[32m10%\r50%\rabout to\x1b[0m break\r")
+        raise ValueError(HOSTILE + "\nSome advice follows, as it does in CUDA's errors." * 20)
 
     @sunglint.remote(retry_exceptions=True, max_retries=1)
     def flaky(mark):
@@ -167,6 +168,10 @@ def _data():
     images.context.execution_options.label_selector = _on("ingest")
     images.set_name(DATASET_NAME)
     images.take_all()
+    one, two = sunglint.data.range(1), sunglint.data.range(2)
+    branched = one.union(two.map(decode)).join(two, "inner", num_partitions=1, on=("id",)).limit(9)
+    branched.set_name("branched")
+    branched.take_all()
     with contextlib.suppress(ValueError):
         sunglint.data.range(1).map(explode).take_all()
 

@@ -106,7 +106,7 @@ def test_each_rank_of_each_attempt_has_its_log(visit):
 
 def test_a_dataset_shows_its_bottleneck_and_where_it_ran(visit):
     page = visit("data")
-    failed, finished = rows(page, "Executions", "Dataset", "State", "Rows")
+    failed, _, finished = rows(page, "Executions", "Dataset", "State", "Rows")
     assert (failed[1:], finished) == (("Failed", "0"), (DATASET_NAME, "Finished", f"{ROWS:,}"))
     follow(page, DATASET_NAME)
     assert "Embed" in page.locator(".bottleneck h3").text_content()
@@ -123,6 +123,45 @@ def test_a_dataset_shows_its_bottleneck_and_where_it_ran(visit):
     follow(page, failed[0])
     assert HOSTILE in page.get_by_role("group", name="The error").text_content()
     assert_text_stayed_text(page)
+
+
+def test_a_pipeline_with_a_union_and_a_join_shows_what_feeds_what(visit):
+    page = visit("data")
+    follow(page, "branched")
+    branches = page.locator(".branches > div").evaluate_all(
+        "all => all.map(each => [...each.querySelectorAll('p, h3')].map(part => part.textContent))"
+    )
+    assert branches == [
+        ["Branch 1", "ReadRange"],
+        ["Branch 2", "ReadRange", "Map(decode)"],
+        ["Branch 3, from branches 1 and 2", "Union"],
+        ["Branch 4", "ReadRange"],
+        ["Branch 5, from branches 3 and 4", "Join", "Limit(9)"],
+    ]
+
+
+def test_a_narrow_window_keeps_charts_readable_and_nothing_overflows_it(visit):
+    page = visit("train", viewport={"width": 380, "height": 700})
+    look = """plots => plots.map(plot => {
+        const boxes = selector =>
+            [...plot.querySelectorAll(selector)].map(each => each.getBoundingClientRect());
+        const ticks = boxes(".xtick text").filter(box => box.width);
+        const [tops, bottoms] = ["top", "bottom"].map(side => boxes(".nsewdrag").map(b => b[side]));
+        return {
+            label: plot.ariaLabel,
+            roomy: Math.max(...bottoms) - Math.min(...tops) >= 130,
+            upright: !plot.querySelector(".xtick text[transform*=rotate]"),
+            apart: ticks.every((box, at) => at === 0 || box.left >= ticks[at - 1].right),
+        };
+    })"""
+    for section, name in [("Train", RUN_NAME), ("Data", DATASET_NAME), ("Serve", "Model")]:
+        page.get_by_label("Pages", exact=True).get_by_role("link", name=section).click()
+        follow(page, name)
+        page.locator("[aria-busy]").first.wait_for(state="detached")
+        charts = page.locator(".plot").evaluate_all(look)
+        assert len(charts) >= 2
+        assert [chart for chart in charts if not all(chart.values())] == []
+        assert page.evaluate("document.documentElement.scrollWidth") <= 380, name
 
 
 def test_an_autoscaled_deployment_shows_its_queue_and_why_it_grew(visit):

@@ -28,7 +28,9 @@ def test_the_list_of_sessions_leads_to_an_overview_by_subcluster(open_page, live
         expect(rows(page, f"Subcluster {name}")).to_contain_text([node_id])
         expect(rows(page, f"Subcluster {name}")).to_contain_text(["0 of 2"])
     expect(rows(page, "Pending")).to_have_text([re.compile("stranded1 task.*absent")])
-    expect(rows(page, "Recent failures").filter(has_text="broken")).to_contain_text(HOSTILE)
+    expect(rows(page, "Recent failures").filter(has_text="broken")).to_contain_text(
+        f"ValueError: {HOSTILE}"
+    )
     expect(page).to_have_title(f"Overview · {live.name} · Sunglint")
 
 
@@ -112,8 +114,48 @@ def test_the_timeline_keeps_its_zoom_in_the_address_and_has_a_table(visit):
     page.mouse.up()
     expect(page).to_have_url(re.compile(r"since_ms=\d+&until_ms=\d+$"))
     expect(spans.filter(has_text="Finished: square")).to_have_count(0)
+    page.evaluate("location.hash = location.hash.replace(/since_ms.*/, 'since_ms=1&until_ms=2')")
+    expect(page.get_by_role("main")).to_contain_text("No task ran in this stretch of time.")
     link(page, "Whole session").click()
+    page.get_by_text("Show as table").click()
     expect(spans.filter(has_text="Finished: square")).to_have_count(SQUARES)
+    link(page, "Failed: broken").press("Enter")
+    expect(title(page)).to_have_text("broken")
+
+
+def test_back_returns_to_the_row_that_the_reader_left(visit):
+    page = visit("tasks?show=list")
+    task = rows(page, "Attempts").nth(40).get_by_role("link")
+    task.click()
+    expect(page.get_by_role("region", name="Steps")).to_be_visible()
+    assert page.evaluate("scrollY") == 0
+    page.go_back()
+    expect(task).to_be_in_viewport()
+
+
+def test_numbers_errors_and_terminal_output_are_made_readable(visit):
+    page = visit("overview")
+    frame = '  File "a.py", line 1, in f\n    f()\n'
+    group = '  + Traceback:\n    |   File "a.py"\n    |     f()\n    | OSError: x\n    +---\n'
+    cases = [
+        ("number", 7e30, "7.00e+30"),
+        ("number", 1000.17, "1,000.17"),
+        ("number", 12_345_678, "12,345,678"),
+        ("number", 1 / 24, "0.04167"),
+        ("gist", f"f() failed:\n{frame}KeyError: 1\n\nSo:\n{frame}OSError: x\nhint", "OSError: x"),
+        ("gist", f"{frame}OSError: x\n", "OSError: x"),
+        ("gist", group, "OSError: x"),
+        ("gist", "It ran out of memory.\nAsk for more.", "It ran out of memory."),
+        ("printed", "\x1b[1;31ma\x1b[0m\r\n1%\r2%\x1b[A\r", "a\n2%"),
+    ]
+    shown = page.evaluate(
+        """async cases => {
+            const format = await import("/static/format.js");
+            return cases.map(([name, value]) => format[name](value));
+        }""",
+        cases,
+    )
+    assert shown == [expected for *_, expected in cases]
 
 
 def test_a_chart_draws_markup_as_text_and_keeps_its_zoom_when_redrawn(visit):
@@ -125,7 +167,7 @@ def test_a_chart_draws_markup_as_text_and_keeps_its_zoom_when_redrawn(visit):
         if (!window.holder) document.body.prepend(window.holder = document.createElement("aside"));
         patch(holder, chart({
             label: "Test", x: { title: name }, y: { title: name },
-            series: [{ name, x: y.map((_, index) => index), y, text: y.map(() => name) }],
+            series: [{ name, x: y.map((_, index) => index), y }],
             markers: [{ x: 0, name, text: name }],
         }));
     }"""
@@ -133,7 +175,7 @@ def test_a_chart_draws_markup_as_text_and_keeps_its_zoom_when_redrawn(visit):
     chart = page.locator("aside")
     expect(chart.locator(".legendtext, .xtitle, .ytitle")).to_have_text([name] * 4)
     chart.locator(".point").nth(1).hover(force=True)
-    expect(chart.locator(".hovertext .line")).to_have_text([f"{name}: 1", "1", name])
+    expect(chart.locator(".hovertext .line")).to_have_text([f"{name}: 1", "1"])
 
     x_range = "document.querySelector('aside .plot').layout.xaxis.range"
     area = chart.locator(".nsewdrag").first.bounding_box()
@@ -198,12 +240,27 @@ def test_the_theme_follows_the_system_until_the_reader_chooses(visit):
     expect(page.locator(".card").first).to_have_css("background-color", "rgb(255, 255, 255)")
 
 
-def test_no_page_overflows_a_narrow_window(visit):
+def test_no_table_overflows_a_narrow_window(visit):
     page = visit("overview", viewport={"width": 380, "height": 700})
-    for name in ("Tasks", "Actors", "Train", "Data", "Serve", "Overview"):
+    for name in ("Tasks", "Actors", "Overview"):
         page.get_by_label("Pages", exact=True).get_by_role("link", name=name).click()
         expect(page.locator("#pages [aria-current]")).to_have_text(name)
         assert page.evaluate("document.documentElement.scrollWidth") <= 380, name
+
+
+def test_a_page_says_that_its_token_is_wrong_and_recovers_once_the_link_is_opened(
+    visit, live_dashboard
+):
+    page = visit("overview", tolerate="status of 401")
+    page.context.clear_cookies()
+    page.evaluate("location.hash += '?again'")
+    expect(page.get_by_role("main")).to_contain_text("This link needs its token")
+    other = page.context.new_page()
+    other.goto(f"{live_dashboard.origin}/?token=stale")
+    expect(other.locator("body")).to_have_text(re.compile("^The token is missing or wrong"))
+    other.goto(live_dashboard.url)
+    other.close()
+    expect(title(page)).to_have_text("Overview")
 
 
 def test_a_bad_link_says_why_and_offers_a_way_on(visit, live):

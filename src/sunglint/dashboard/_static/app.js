@@ -60,7 +60,7 @@ function viewOf(route, session, signal) {
   };
 }
 
-/** A change of parameters leaves the reader where they are. Another place starts from its top. */
+/** A change of parameters leaves the reader where they are. Another place opens where they left it. */
 function show(route, content) {
   const place = href({ ...route, params: {} });
   const hasMoved = shownPlace !== null && place !== shownPlace;
@@ -72,7 +72,7 @@ function show(route, content) {
   document.title = [title, route.session, "Sunglint"].filter(Boolean).join(" · ");
   if (hasMoved) {
     main.focus({ preventScroll: true });
-    scrollTo(0, 0);
+    scrollTo(0, history.state?.top ?? 0);
   }
 }
 
@@ -86,5 +86,7 @@ function filter(event) {
 
 startFrame();
 main.addEventListener("submit", filter);
+// On Back the browser scrolls too soon, before the page is there.
+addEventListener("click", () => history.replaceState({ top: scrollY }, ""));
 addEventListener("hashchange", navigate);
 navigate();

@@ -1,33 +1,30 @@
 // Charts, as pages describe them: each becomes Plotly's traces, and a table of the same data.
 // Plotly reads some HTML in any text that it draws, so all text passes through `plain` here.
 
-import { clock, duration, moment, number } from "./format.js";
+import { h } from "./dom.js";
 import { figure } from "./figure.js";
+import { clock, duration, instant, number, shorten } from "./format.js";
 
 const SHAPE_OF_TONE = { bad: "x", good: "diamond", warn: "triangle-up" };
 const SHAPES = ["triangle-down", "square", "circle", "star"];
 const DASHES = ["solid", "dash", "dot", "dashdot"];
 const LANE_HEIGHT = 26;
 const MOST_LANES = 40; // Beyond this, lanes get thinner and only some are named.
-const TICK_LENGTH = 28;
+const LABEL_LETTERS = 28;
+// In pixels.
+const AXIS_WIDTH = 80;
+const LETTER_WIDTH = 7;
+const LEGEND_ROW_HEIGHT = 19;
+const TIME_TICK_WIDTH = 130;
 
 /**
- * Series against one or two axes. An axis is `{title, time, category, whole, log, zero}`, a series
- * is `{name, kind, x, y, text, tone, dashed, axis}`, and a marker is `{x, name, text, tone}`.
- * The kinds are line, step, area, bar and points. Times are Unix milliseconds.
+ * Series against `y`, or below it against `y2`. An axis is `{title, time, category, whole, zero}`,
+ * a series is `{name, kind, x, y, tone, dashed, axis}`, and a marker is `{x, name, text, tone}`.
+ * The kinds are line, step, bar and points. Times are Unix milliseconds.
  */
-export function chart({
-  label,
-  x = {},
-  y = {},
-  y2,
-  series,
-  markers = [],
-  stacked = false,
-  height = 260,
-}) {
+export function chart({ label, x = {}, y = {}, y2, series, markers = [], height = 260 }) {
   const place = (value) => (x.time ? localTime(value) : x.category ? plain(value) : value);
-  const say = (value) => (x.time ? clock(value) : number(value));
+  const say = (value) => (x.time ? instant(value) : number(value));
   return figure({
     label,
     height,
@@ -39,7 +36,7 @@ export function chart({
         each.x.map((at, index) => [each.name, say(at), number(each.y[index])]),
       ),
     ],
-    plot(theme) {
+    plot(theme, width) {
       const marks = marking(markers, place, theme);
       const upright = (options, name) => {
         const own = series.filter((each) => (each.axis ?? "y") === name);
@@ -49,27 +46,22 @@ export function chart({
           own.flatMap((each) => each.y),
         );
       };
-      const draw = (each, index) => trace(each, index, { place, say, stacked, theme });
+      const draw = (each, index) => trace(each, index, { place, say, theme });
+      const data = [...series.map(draw), ...marks.data];
       return {
-        data: [...series.map(draw), ...marks.data],
+        data,
         layout: {
-          ...frame(theme),
+          ...frame(theme, data, width, height),
           ...marks.layout,
-          showlegend: series.length > 1 || markers.length > 0,
+          showlegend: data.length > 1,
           bargap: 0.4,
-          barmode: stacked ? "stack" : "group",
           xaxis: {
-            ...axis(
-              x,
-              theme,
-              series.flatMap((each) => each.x),
-            ),
+            ...(x.time ? timeAxis(theme, width) : axis(x, theme)),
+            anchor: y2 ? "y2" : "y",
             showgrid: false,
           },
-          yaxis: { ...upright(y, "y"), domain: marks.below },
-          ...(y2 && {
-            yaxis2: { ...upright(y2, "y2"), overlaying: "y", side: "right", showgrid: false },
-          }),
+          yaxis: { ...upright(y, "y"), domain: [y2 ? 0.38 : 0, marks.from] },
+          ...(y2 && { yaxis2: { ...upright(y2, "y2"), domain: [0, 0.28] } }),
         },
       };
     },
@@ -86,10 +78,11 @@ export function timeline({ label, laneTitle, spans, markers = [], range, zoomLin
   );
   const named = [...lanes].filter(([, index]) => index % Math.ceil(lanes.size / MOST_LANES) === 0);
   const say = (span) =>
-    `${clock(span.start)} to ${clock(span.end)}, ${duration(span.end - span.start)}`;
+    `${instant(span.start)} to ${clock(span.end)}, ${duration(span.end - span.start)}`;
+  const height = 100 + LANE_HEIGHT * Math.min(lanes.size, MOST_LANES);
   return figure({
     label,
-    height: 100 + LANE_HEIGHT * Math.min(lanes.size, MOST_LANES),
+    height,
     isEmpty: spans.length === 0,
     range,
     zoomLink,
@@ -98,11 +91,11 @@ export function timeline({ label, laneTitle, spans, markers = [], range, zoomLin
       spans.map((span) => [
         span.lane,
         span.name,
-        clock(span.start),
+        instant(span.start),
         duration(span.end - span.start),
-        span.text,
+        span.href ? h("a", { href: span.href }, span.text) : span.text,
       ]),
-    plot(theme) {
+    plot(theme, width) {
       const marks = marking(markers, localTime, theme);
       const untoned = [
         ...new Set(spans.filter((span) => !span.tone).map((span) => span.name)),
@@ -114,7 +107,7 @@ export function timeline({ label, laneTitle, spans, markers = [], range, zoomLin
           type: "bar",
           orientation: "h",
           showlegend: !lanes.has(name),
-          name: plain(shorten(name)),
+          name: caption(name),
           y: group.map((span) => lanes.get(span.lane)),
           base: group.map((span) => localTime(span.start)),
           x: group.map((span) => span.end - span.start),
@@ -131,19 +124,20 @@ export function timeline({ label, laneTitle, spans, markers = [], range, zoomLin
           },
         };
       };
+      const data = [...[...Map.groupBy(spans, (span) => span.name)].map(bars), ...marks.data];
       return {
-        data: [...[...Map.groupBy(spans, (span) => span.name)].map(bars), ...marks.data],
+        data,
         layout: {
-          ...frame(theme),
+          ...frame(theme, data, width, height),
           ...marks.layout,
           showlegend: true,
           barmode: "overlay",
-          xaxis: { ...axis({ time: true }, theme), ...(range && { range: range.map(localTime) }) },
+          xaxis: { ...timeAxis(theme, width), ...(range && { range: range.map(localTime) }) },
           yaxis: {
             ...axis({ title: laneTitle }, theme),
-            domain: marks.below,
+            domain: [0, marks.from],
             tickvals: named.map(([, index]) => index),
-            ticktext: named.map(([lane]) => plain(shorten(lane))),
+            ticktext: named.map(([lane]) => caption(lane)),
             range: [lanes.size - 0.5, -0.5],
             fixedrange: true,
             showgrid: false,
@@ -154,17 +148,15 @@ export function timeline({ label, laneTitle, spans, markers = [], range, zoomLin
   });
 }
 
-function trace(series, index, { place, say, stacked, theme }) {
+function trace(series, index, { place, say, theme }) {
   const { name = "", kind = "line", x, y } = series;
   const color = theme.color(series.tone, index);
   const shared = {
-    name: plain(shorten(name)),
+    name: caption(name),
     x: x.map(place),
     y,
     yaxis: series.axis ?? "y",
-    hovertext: x.map((at, point) =>
-      hover(`${name}: ${number(y[point])}`, say(at), series.text?.[point]),
-    ),
+    hovertext: x.map((at, point) => hover(`${name}: ${number(y[point])}`, say(at))),
     hoverinfo: "text",
     marker: { color, size: kind === "points" ? 7 : 4 },
   };
@@ -180,21 +172,17 @@ function trace(series, index, { place, say, stacked, theme }) {
           ? "lines+markers"
           : "lines",
     line: { color, dash, width: 2, shape: kind === "step" ? "hv" : "linear" },
-    ...(kind === "area" && {
-      fillcolor: `${color}33`,
-      ...(stacked ? { stackgroup: "all" } : { fill: "tozeroy" }),
-    }),
   };
 }
 
-/** Markers sit in a strip of their own above the plot, each with a line down through it. */
+/** Markers sit in a strip of their own, `from` that height up, each with a line down through it. */
 function marking(markers, place, theme) {
-  if (markers.length === 0) return { data: [], layout: {}, below: [0, 1] };
+  if (markers.length === 0) return { data: [], layout: {}, from: 1 };
   const color = (marker) => theme.color(marker.tone ?? "idle");
   const symbols = ([name, group], index) => ({
     type: "scatter",
     mode: "markers",
-    name: plain(shorten(name)),
+    name: caption(name),
     x: group.map((marker) => place(marker.x)),
     y: group.map(() => 0),
     yaxis: "y3",
@@ -224,12 +212,14 @@ function marking(markers, place, theme) {
       shapes: markers.length <= 40 ? markers.map(rule) : [],
       yaxis3: { domain: [0.92, 1], range: [-1, 1], visible: false, fixedrange: true },
     },
-    below: [0, 0.92],
+    from: 0.92,
   };
 }
 
-function frame(theme) {
+function frame(theme, data, width, height) {
   return {
+    width,
+    height: height + LEGEND_ROW_HEIGHT * (legendRows(data, width - AXIS_WIDTH) - 1),
     paper_bgcolor: theme.surface,
     plot_bgcolor: theme.surface,
     font: { family: theme.font, size: 12, color: theme.muted },
@@ -252,24 +242,38 @@ function frame(theme) {
   };
 }
 
-function axis({ title, time, category, whole, log, zero }, theme, values = []) {
+/** Roughly. Plotly takes a legend's room from the plot, and wraps it in columns of one width. */
+function legendRows(data, width) {
+  const widths = data
+    .filter((each) => each.showlegend !== false)
+    .map((each) => 45 + LETTER_WIDTH * Math.min(each.name.length, LABEL_LETTERS));
+  if (widths.reduce((sum, each) => sum + each, 0) <= width) return 1;
+  return Math.ceil(widths.length / Math.max(1, Math.floor(width / Math.max(...widths))));
+}
+
+function axis({ title = "", category, whole, zero }, theme, values = []) {
+  const areBelow = (most) => values.every((value) => Math.abs(value) < most);
   return {
-    title: { text: plain(title ?? (time ? "Local time" : "")), standoff: 10, font: { size: 12 } },
-    type: time ? "date" : category ? "category" : log ? "log" : "linear",
+    title: { text: plain(title), standoff: 10, font: { size: 12 } },
+    type: category ? "category" : "linear",
     rangemode: zero ? "tozero" : "normal",
-    ...(whole && values.every((value) => Math.abs(value) <= 6) && { dtick: 1 }),
-    ...(time && { nticks: 7 }),
+    ...(whole && areBelow(5) && { dtick: 1 }),
     automargin: true,
     ticklabelstandoff: 4,
-    exponentformat: "SI",
+    exponentformat: areBelow(1) ? "e" : "SI", // A learning rate is 1e-5, not 10µ.
     zeroline: false,
     gridcolor: theme.line,
   };
 }
 
+function timeAxis(theme, width) {
+  const nticks = Math.max(3, Math.round(width / TIME_TICK_WIDTH));
+  return { ...axis({ title: "Local time" }, theme), type: "date", tickangle: 0, nticks };
+}
+
 /** Plotly has no time zones: it shows a date as it is written. */
 function localTime(ms) {
-  return `${moment(ms).slice(0, 10)} ${clock(ms)}${(ms % 1).toFixed(3).slice(2)}`;
+  return instant(ms) + String(Math.floor((ms % 1) * 1000)).padStart(3, "0");
 }
 
 function hover(...lines) {
@@ -282,9 +286,8 @@ function hover(...lines) {
     .join("<br>");
 }
 
-function shorten(text) {
-  const letters = [...String(text)];
-  return letters.length > TICK_LENGTH ? `${letters.slice(0, TICK_LENGTH - 1).join("")}…` : text;
+function caption(text) {
+  return plain(shorten(text, LABEL_LETTERS));
 }
 
 /** Besides tags and entities, "%{...}" is a template to Plotly, and "$...$" is TeX. */

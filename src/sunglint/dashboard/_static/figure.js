@@ -23,7 +23,7 @@ function loadPlotly() {
   return plotly;
 }
 
-/** `plot(theme)` gives Plotly's data and layout. `columns` and `rows()` say the same in text. */
+/** `plot(theme, width)` gives Plotly's data and layout. `columns` and `rows()` say it in text. */
 export function figure(content) {
   if (content.isEmpty) return note(`${content.label}: nothing to draw yet.`);
   return Object.assign(h("chart-figure", { "data-key": content.label }), { content });
@@ -34,8 +34,8 @@ class ChartFigure extends HTMLElement {
   #text = h("div");
   #details = h("details", {}, h("summary", {}, "Show as table"), this.#text);
   #reset = h("button", { type: "button", class: "reset", hidden: true }, "Reset zoom");
-  #resizes = new ResizeObserver(() => this.#draw());
   #redraw = () => this.#draw();
+  #resizes = new ResizeObserver(this.#redraw);
   #zooms = 0;
   #drawn = null;
   #isHeld = false;
@@ -46,7 +46,8 @@ class ChartFigure extends HTMLElement {
     this.replaceChildren(this.#plot, this.#reset, this.#details);
     this.#details.ontoggle = () => this.#tabulate();
     this.#reset.onclick = () => this.#unzoom();
-    this.#plot.onpointerdown = () => this.#hold();
+    // After a context menu, no pointerup would come.
+    this.#plot.onpointerdown = ({ button }) => button === 0 && this.#hold();
     this.#plot.style.height = `${this.content.height}px`;
     this.#resizes.observe(this.#plot);
     themeChanges.addEventListener("change", this.#redraw);
@@ -62,7 +63,6 @@ class ChartFigure extends HTMLElement {
 
   adopt(fresh) {
     this.content = fresh.content;
-    this.#plot.style.height = `${this.content.height}px`;
     this.#tabulate();
     this.#draw();
   }
@@ -71,15 +71,15 @@ class ChartFigure extends HTMLElement {
     try {
       const Plotly = await loadPlotly();
       if (!this.isConnected || this.#isHeld) return;
-      const { data, layout } = this.content.plot(chartTheme());
-      const size = { width: this.#plot.clientWidth, height: this.content.height };
+      const { data, layout } = this.content.plot(chartTheme(), this.#plot.clientWidth);
       this.#plot.ariaLabel = this.content.label;
       const uirevision = `${this.#zooms} ${this.content.range}`; // The zoom lasts while this does.
-      const wanted = { data, layout: { ...layout, ...size, uirevision }, config: CONFIG };
+      const wanted = { data, layout: { ...layout, uirevision }, config: CONFIG };
       // Drawing is slow, and takes away the label under the pointer.
       const text = JSON.stringify(wanted);
       if (text === this.#drawn) return;
       this.#drawn = text;
+      this.#plot.style.height = `${layout.height}px`;
       await Plotly.react(this.#plot, wanted);
       if (this.isConnected && !this.#isWired) this.#wire();
     } catch (error) {

@@ -11,8 +11,9 @@ export const count = orMissing((value) => Math.round(value).toLocaleString("en-U
 
 export const number = orMissing((value) => {
   if (typeof value !== "number") return String(value);
-  if (value !== 0 && Math.abs(value) < 1e-4) return value.toExponential(2);
-  return Math.abs(value) >= 1000 ? count(value) : digits(value, 4);
+  const size = Math.abs(value);
+  if (size >= 1e15 || (size > 0 && size < 1e-4)) return value.toExponential(2);
+  return size >= 1e5 ? count(value) : digits(value, size >= 100 ? 6 : 4);
 });
 
 export const percent = orMissing((share) => `${digits(share * 100, 3)}%`);
@@ -48,6 +49,35 @@ export const moment = orMissing((ms) => {
   const at = new Date(ms);
   return `${at.getFullYear()}-${pad(at.getMonth() + 1)}-${pad(at.getDate())} ${clock(ms).slice(0, 8)}`;
 });
+
+/** The local date and time, to the millisecond. */
+export const instant = orMissing((ms) => `${moment(ms).slice(0, 10)} ${clock(ms)}`);
+
+/** Output as a terminal would leave it: without its codes, and a redrawn line as last drawn. */
+export function printed(text) {
+  const lastDrawn = (line) => line.split("\r").findLast(Boolean) ?? "";
+  return text
+    .replace(/\x1b\[[0-?]*[ -/]*[@-~]/g, "")
+    .split("\n")
+    .map(lastDrawn)
+    .join("\n");
+}
+
+/** An error in one line. A traceback names its exception at the first outdent after its frames. */
+export function gist(message) {
+  if (!message) return null;
+  const lines = printed(message).replace(/^\n+/, "").split("\n");
+  const indent = (line) => line.match(/^[ |]*/)[0].length;
+  const frame = lines.findLastIndex((line) => /^[ |]*File "/.test(line));
+  const isException = (line, at) => at > frame && line && indent(line) < indent(lines[frame]);
+  const line = (frame >= 0 && lines.find(isException)) || lines[0];
+  return shorten(line.slice(indent(line)), 160);
+}
+
+export function shorten(text, most) {
+  const letters = [...String(text)];
+  return letters.length > most ? `${letters.slice(0, most - 1).join("")}…` : text;
+}
 
 /** "WORKER_DIED" as "Worker died". */
 export const words = orMissing((name) => {

@@ -39,13 +39,7 @@ export async function listing(
         key,
         empty: used.length ? "Nothing matches these filters." : empty,
       }),
-      pager(view, {
-        offset: Number(view.params.offset ?? 0),
-        shown: page.rows.length,
-        nextOffset: page.next_offset,
-        limit: PAGE_ROWS,
-        total: page.total,
-      }),
+      pager(view, page, PAGE_ROWS),
     ],
   };
 }

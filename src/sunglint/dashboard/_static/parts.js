@@ -1,8 +1,10 @@
 // The pieces that pages are made of.
 
 import { h } from "./dom.js";
-import { MISSING, count } from "./format.js";
+import { MISSING, count, printed } from "./format.js";
 import { nameOf, toneOf } from "./states.js";
+
+const UNCUT_LETTERS = 30; // A cell with more may end in an ellipsis.
 
 /** A page's title. `parent` is a link back to its list, and `aside` stands beside the title. */
 export function heading(title, { parent, aside, about } = {}) {
@@ -76,7 +78,7 @@ export function meter(used, total, label) {
 
 /** Text whose lines matter, such as a log. It takes the focus, so that keys can scroll it. */
 export function pre(label, text) {
-  return h("pre", { tabindex: 0, role: "group", "aria-label": label }, text);
+  return h("pre", { tabindex: 0, role: "group", "aria-label": label }, printed(text));
 }
 
 export function tabs(label, items) {
@@ -90,7 +92,11 @@ export function idLink(href, id) {
   return h("a", { class: "mono", href, title: id }, shortId(id));
 }
 
-export function shortId(id) {
+export function idText(id) {
+  return id && h("code", { title: id }, shortId(id));
+}
+
+function shortId(id) {
   return id.length > 16 ? `${id.slice(0, 8)}…${id.slice(-7)}` : id;
 }
 
@@ -108,11 +114,17 @@ export function table(label, columns, rows, { empty = "None.", key } = {}) {
       { scope: "col", class: kind(column), "aria-sort": column.sort?.direction },
       column.sort ? h("a", { href: column.sort.href }, column.label) : column.label,
     );
+  const cell = (column, row) => {
+    const element = h("td", { class: kind(column) }, column.cell(row) ?? MISSING);
+    if (!column.wide && element.textContent.length > UNCUT_LETTERS)
+      element.title = element.textContent;
+    return element;
+  };
   const line = (row) =>
     h(
       "tr",
       { "data-key": key?.(row) },
-      shown.map((column) => h("td", { class: kind(column) }, column.cell(row) ?? MISSING)),
+      shown.map((column) => cell(column, row)),
     );
   return h(
     "div",
@@ -135,7 +147,9 @@ export function sortable(view, name, order) {
   };
 }
 
-export function pager(view, { offset, shown, nextOffset, limit, total }) {
+/** For one of the API's paged answers, which was asked for with `limit`. */
+export function pager(view, { rows, next_offset: nextOffset, total }, limit) {
+  const [offset, shown] = [Number(view.params.offset ?? 0), rows.length];
   if (shown === 0 && offset === 0) return null;
   const step = (label, to) =>
     h(

@@ -79,6 +79,7 @@ def _operator(
             demand = Demand(name, node.compute, node.request)
             feed = Partitions(node.partitions, node.min_blocks, parallelism)
             operator = MapOperator(demand, node.steps, feed, (), submitter, pardons)
+            operator.figures.inputs = node.fed_by
             operator.figures.tasks_expected = len(node.partitions)
             counts = [partition.rows for partition in node.partitions]
             stages, rows = [node.source_name], None if None in counts else sum(filter(None, counts))

@@ -107,12 +107,19 @@ class _Execution:
         del plan, taps  # Stored rows are freed as they are used.
         if writes:
             last.figures.writes, last.figures.rows_expected = True, None
-        self._tally.operators += [operator.figures for operator in tree(last)][::-1]
+        self._enlist(last)
         self._running.append(last)
         try:
             yield from Scheduler(last, submitter).stream()
         finally:
             self._stop(last, waits=writes)
+
+    def _enlist(self, last: Operator) -> None:
+        operators = [*tree(last)][::-1]
+        places = {each: place for place, each in enumerate(operators, len(self._tally.operators))}
+        for operator in operators:
+            operator.figures.inputs += tuple(places[each] for each in operator.inputs)
+        self._tally.operators += [operator.figures for operator in operators]
 
     def _stop(self, last: Operator, waits: bool) -> None:
         if last in self._running:
@@ -138,10 +145,12 @@ class _Execution:
         return built[0]
 
     def _scan(self, node: Read | Exchange, submitter: Submitter) -> Scan:
+        first = len(self._tally.operators)
         if isinstance(node, Read):
             partitions = node.source.partitions(submitter, node.request, node.num_blocks)
             min_blocks = node.num_blocks or submitter.grain.parallelism
         else:
             run = functools.partial(self.run, submitter=submitter)
             partitions, min_blocks = node.work.partitions(node.inputs, run, submitter), 0
-        return Scan(name_of(node), partitions, node.compute, node.request, min_blocks)
+        fed_by = self._tally.unread_since(first)
+        return Scan(name_of(node), partitions, node.compute, node.request, min_blocks, (), fed_by)

@@ -15,6 +15,8 @@ State = Literal["RUNNING", "FINISHED", "STOPPED", "FAILED"]
 @dataclass
 class OperatorFigures:
     name: str
+    inputs: tuple[int, ...] = ()
+    """The places, among the execution's operators, of those whose output it reads."""
     finished: bool = False
     writes: bool = False
     """Its output is reports of what was written, and `rows_out` counts those."""
@@ -112,6 +114,11 @@ class Tally:
             consumer_s=self._consumer_s,
             operators=tuple(replace(each) for each in [*self.operators]),
         )
+
+    def unread_since(self, first: int) -> tuple[int, ...]:
+        """The places, from `first` on, of the operators that no other reads yet."""
+        read = {place for each in self.operators[first:] for place in each.inputs}
+        return tuple(place for place in range(first, len(self.operators)) if place not in read)
 
     def unlabelled_nodes(self) -> set[str]:
         known = self._figures.node_labels

@@ -102,6 +102,8 @@ class Scan:
     min_blocks: int
     """With fewer partitions than this, their output is cut up for the next operator."""
     steps: tuple[Step, ...] = ()
+    fed_by: tuple[int, ...] = ()
+    """If it is an exchange's second half, the places in the figures of what the first half read."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,11 +1,10 @@
 // A session's actors: counted by class, or listed.
 
 import { h } from "../dom.js";
-import { count } from "../format.js";
+import { count, gist } from "../format.js";
 import { listing } from "../listing.js";
 import { badge, card, empty, heading, idLink, tabs } from "../parts.js";
 import { actorPage, deathCause } from "./actor.js";
-import { lastLine } from "./attempts.js";
 import { countsTable, fetchSummary, stateTiles, statesOf } from "./counts.js";
 
 const USUAL_STATES = ["PENDING_CREATION", "ALIVE", "RESTARTING", "DEAD"];
@@ -58,11 +57,7 @@ async function eachActor(view, states) {
         cell: (row) => idLink(view.link("actors", row.actor_id), row.actor_id),
       },
       { label: "Class", orderBy: "class_name", cell: (row) => row.class_name },
-      {
-        label: "Name",
-        orderBy: "name",
-        cell: (row) => (row.name ? h("span", { title: row.name }, row.name) : null),
-      },
+      { label: "Name", orderBy: "name", cell: (row) => row.name || null },
       { label: "State", orderBy: "state", cell: (row) => badge(row.state) },
       {
         label: "Restarts",
@@ -74,7 +69,7 @@ async function eachActor(view, states) {
       {
         label: "End or reason",
         wide: true,
-        cell: (row) => row.pending_reason ?? lastLine(deathCause(row)),
+        cell: (row) => row.pending_reason ?? gist(deathCause(row)),
       },
     ],
   });

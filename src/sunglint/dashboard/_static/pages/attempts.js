@@ -1,7 +1,7 @@
 // Task attempts as rows, and the log that goes with one: what the task and actor pages share.
 
 import { h } from "../dom.js";
-import { clock, count, duration, moment, words } from "../format.js";
+import { clock, count, duration, gist, moment, words } from "../format.js";
 import { badge, card, idLink, note, notice, pre, tabs } from "../parts.js";
 
 const STREAMS = [
@@ -17,7 +17,7 @@ export function attemptHref(view, row) {
 }
 
 export function taskLink(view, row, text) {
-  return h("a", { href: attemptHref(view, row), title: text }, text);
+  return h("a", { href: attemptHref(view, row) }, text);
 }
 
 export function attemptColumns(view) {
@@ -29,7 +29,7 @@ export function attemptColumns(view) {
       orderBy: "task_id",
       cell: (row) => idLink(attemptHref(view, row), row.task_id),
     },
-    { label: "Name", cell: (row) => h("span", { title: row.name }, row.name) },
+    { label: "Name", cell: (row) => row.name },
     { label: "Attempt", numeric: true, cell: (row) => count(row.attempt_number) },
     { label: "State", cell: (row) => badge(row.state) },
     { label: "Submitted", orderBy: "creation_time_ms", cell: submitted },
@@ -43,15 +43,9 @@ export function attemptColumns(view) {
     {
       label: "Error or reason",
       wide: true,
-      cell: (row) => row.pending_reason ?? lastLine(row.error_message) ?? words(row.error_type),
+      cell: (row) => row.pending_reason ?? gist(row.error_message) ?? words(row.error_type),
     },
   ];
-}
-
-/** A traceback's last line names the exception. */
-export function lastLine(message) {
-  const line = message?.trimEnd().split("\n").at(-1);
-  return line?.length > 160 ? `${line.slice(0, 160)}…` : line || null;
 }
 
 export async function logCard(view, title, path, params = {}, ...more) {

@@ -38,14 +38,7 @@ export function fetchSummary(view, isShown) {
 
 export function countsTable(view, summary, { label, name, states, extra = [] }) {
   const link = (row, state, text) =>
-    h(
-      "a",
-      {
-        href: view.link(view.page, null, { show: "list", name: name(row), state }),
-        title: name(row),
-      },
-      text,
-    );
+    h("a", { href: view.link(view.page, null, { show: "list", name: name(row), state }) }, text);
   const column = (state) => ({
     label: nameOf(state),
     numeric: true,
@@ -62,12 +55,6 @@ export function countsTable(view, summary, { label, name, states, extra = [] }) 
   ];
   return [
     table(`Counts by ${label.toLowerCase()}`, columns, summary.rows, { key: name }),
-    pager(view, {
-      offset: Number(view.params.offset ?? 0),
-      shown: summary.rows.length,
-      nextOffset: summary.next_offset,
-      limit: PAGE_ROWS,
-      total: summary.total,
-    }),
+    pager(view, summary, PAGE_ROWS),
   ];
 }

@@ -10,11 +10,11 @@ import {
   empty,
   facts,
   heading,
+  idText,
   meter,
   note,
   pager,
   pre,
-  shortId,
   table,
   tiles,
 } from "../parts.js";
@@ -54,21 +54,14 @@ async function allDatasets(view) {
     { label: "Started", cell: (each) => moment(each.start_time_ms) },
     { label: "Duration", numeric: true, cell: (each) => seconds(each.wall_s) },
     { label: "Rows", numeric: true, cell: (each) => count(each.rows) },
-    { label: "Operators", wide: true, cell: (each) => each.operator_names.join(" → ") },
+    { label: "Operators", wide: true, cell: (each) => each.operator_names.join(", ") },
   ];
-  const offset = Number(view.params.offset ?? 0);
   return [
     heading("Data"),
     card(
       "Executions",
       table("Executions", rows, page.rows, { key: (each) => each.dataset_id }),
-      pager(view, {
-        offset,
-        shown: page.rows.length,
-        nextOffset: page.next_offset,
-        limit: PAGE_SIZE,
-        total: page.total,
-      }),
+      pager(view, page, PAGE_SIZE),
     ),
   ];
 }
@@ -104,11 +97,7 @@ async function oneDataset(view) {
     dataset.error && card("Error", pre("The error", dataset.error)),
     card(
       "Pipeline",
-      h(
-        "ol",
-        { class: "pipeline" },
-        operators.map((each) => stage(each, each === slowest, busy)),
-      ),
+      pipeline(operators, (each) => stage(each, each === slowest, busy)),
       slowest &&
         note(
           `The bottleneck is ${slowest.name}, with ${percent(slowest.busy_s / busy)} of the tasks' time.`,
@@ -122,6 +111,37 @@ async function oneDataset(view) {
   ];
 }
 
+/** A list for each unbranched stretch. A union, zip or join begins one, below those it reads. */
+function pipeline(operators, draw) {
+  const branches = [];
+  const branchOf = [];
+  for (const operator of operators) {
+    const from = operator.inputs.map((place) => branchOf[place]);
+    const branch = from.length === 1 ? from[0] : { number: branches.length + 1, from, members: [] };
+    if (branch.members.length === 0) branches.push(branch);
+    branch.members.push(operator);
+    branchOf.push(branch);
+  }
+  const title = ({ number, from }) => {
+    const merged = new Intl.ListFormat("en").format(from.map((each) => String(each.number)));
+    return `Branch ${number}${merged && `, from branches ${merged}`}`;
+  };
+  const drawBranch = (branch) =>
+    h(
+      "div",
+      { class: branch.from.length > 0 && "merged" },
+      branches.length > 1 && note(title(branch)),
+      h("ol", { class: "pipeline" }, branch.members.map(draw)),
+    );
+  return h("div", { class: "branches" }, branches.map(drawBranch));
+}
+
+/** Left alone, a line would break in the middle of an arrow. */
+function fusedName(name) {
+  const arrow = () => h("span", { class: "arrow" }, "->");
+  return name.split("->").map((step, index) => [index > 0 && [arrow(), h("wbr")], step]);
+}
+
 function stage(operator, isSlowest, busy) {
   const [done, expected] = operator.tasks_expected
     ? [operator.tasks_done, operator.tasks_expected]
@@ -133,7 +153,7 @@ function stage(operator, isSlowest, busy) {
   return h(
     "li",
     { class: isSlowest && "bottleneck" },
-    h("h3", {}, operator.name),
+    h("h3", {}, fusedName(operator.name)),
     isSlowest && badge("BOTTLENECK", "warn"),
     (expected > 0 || operator.finished) &&
       meter(expected ? done : 1, expected || 1, `Progress of ${operator.name}`),
@@ -141,10 +161,10 @@ function stage(operator, isSlowest, busy) {
       [operator.writes ? "Rows written" : "Rows out", count(rows)],
       ["Size", !operator.writes && bytes(operator.bytes_out)],
       ["Rows a second", operator.wall_s ? count(rows / operator.wall_s) : null],
-      ["Tasks done", tasks],
+      ["Tasks done", operator.step_s.length > 0 && tasks],
       ["Tasks in flight", operator.tasks_in_flight || null],
       ["Most actors", operator.peak_actors || null],
-      ["Share of time", busy ? percent(operator.busy_s / busy) : null],
+      ["Share of time", operator.busy_s ? percent(operator.busy_s / busy) : null],
       ["Most memory held", bytes(operator.peak_held_bytes)],
       ["Held back for", operator.held_back_s ? seconds(operator.held_back_s) : null],
       ["Tried again", operator.retries ? plural(operator.retries, "task") : null],
@@ -215,10 +235,7 @@ function places({ operators, node_labels: labels }) {
     Object.entries(labels[node] ?? {}).filter(([, value]) => value !== node);
   const shown = [
     { label: "Operator", cell: (row) => row.name },
-    {
-      label: "Node",
-      cell: (row) => h("span", { class: "mono", title: row.node }, shortId(row.node)),
-    },
+    { label: "Node", cell: (row) => idText(row.node) },
     { label: "Labels", wide: true, cell: (row) => pairs(Object.fromEntries(labelsOf(row.node))) },
     { label: "Tasks", numeric: true, cell: (row) => count(row.tasks) },
   ];

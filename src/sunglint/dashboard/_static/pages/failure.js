@@ -9,7 +9,7 @@ const TITLES = new Map([
   [NO_ANSWER, "No answer"],
   [400, "This link asks for something invalid"],
   [401, "This link needs its token"],
-  [403, "This link needs its token"],
+  [403, "Refused"],
   [404, "Not found"],
 ]);
 

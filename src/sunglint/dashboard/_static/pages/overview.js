@@ -1,9 +1,9 @@
 // A session at a glance: its nodes and their use, what waits and why, and what failed last.
 
 import { h } from "../dom.js";
-import { amount, count, duration, moment, pairs, plural, words } from "../format.js";
-import { badge, card, facts, heading, meter, shortId, table, tiles } from "../parts.js";
-import { attemptKey, lastLine, taskLink } from "./attempts.js";
+import { amount, count, duration, gist, moment, pairs, plural, words } from "../format.js";
+import { badge, card, facts, heading, idText, meter, table, tiles } from "../parts.js";
+import { attemptKey, taskLink } from "./attempts.js";
 import { totalOf } from "./counts.js";
 
 export default async function render(view) {
@@ -104,7 +104,7 @@ function failures(view, rows) {
       {
         label: "Error",
         wide: true,
-        cell: (row) => lastLine(row.error_message) ?? words(row.error_type),
+        cell: (row) => gist(row.error_message) ?? words(row.error_type),
       },
     ],
     rows,
@@ -117,10 +117,7 @@ function subcluster(view, { name, total, used, nodes }, isAlone) {
     view.isLive
       ? `${amount(resource, using[resource] ?? 0)} of ${amount(resource, have[resource])}`
       : amount(resource, have[resource]);
-  // Ray gives each node a resource named after its address.
-  const resources = Object.keys(total).filter(
-    (resource) => total[resource] > 0 && !resource.startsWith("node:"),
-  );
+  const resources = Object.keys(total).filter((resource) => total[resource] > 0);
   const usage = (resource) =>
     h(
       "div",
@@ -148,10 +145,7 @@ function subcluster(view, { name, total, used, nodes }, isAlone) {
       [
         {
           label: "Node",
-          cell: (node) => [
-            h("code", { title: node.node_id }, shortId(node.node_id)),
-            node.is_head_node && " (head)",
-          ],
+          cell: (node) => [idText(node.node_id), node.is_head_node && " (head)"],
         },
         { label: "State", cell: (node) => badge(node.state) },
         { label: "Address", cell: (node) => node.node_ip },

@@ -2,19 +2,8 @@
 
 import { chart } from "../charts.js";
 import { h } from "../dom.js";
-import { clock, count, duration, moment, number, percent } from "../format.js";
-import {
-  badge,
-  card,
-  columns,
-  empty,
-  heading,
-  note,
-  shortId,
-  table,
-  tabs,
-  tiles,
-} from "../parts.js";
+import { count, duration, instant, moment, number, percent } from "../format.js";
+import { badge, card, columns, empty, heading, idText, note, table, tabs, tiles } from "../parts.js";
 
 const WINDOWS = [
   ["5 minutes", 300],
@@ -153,7 +142,7 @@ function load(deployment) {
   });
   return chart({
     label: "Load and replicas",
-    height: 320,
+    height: 380,
     x: TIME,
     y: { title: "Requests" },
     y2: { title: "Replicas", whole: true },
@@ -207,7 +196,7 @@ function reasons(decisions) {
       .join(", ");
   const why = (each) => h("details", {}, h("summary", {}, each.reason), note(inputs(each)));
   const shown = [
-    { label: "Time", cell: (each) => clock(each.time_ms) },
+    { label: "Time", cell: (each) => instant(each.time_ms) },
     { label: "Replicas", cell: change },
     { label: "Reason", wide: true, cell: why },
   ];
@@ -225,11 +214,7 @@ function replicas(deployment) {
     { label: "Replica", cell: (each) => each.replica },
     { label: "State", cell: (each) => badge(stateOf(each)) },
     { label: "Started", cell: (each) => moment(each.start_time_ms) },
-    {
-      label: "Node",
-      cell: (each) =>
-        each.node_id && h("span", { class: "mono", title: each.node_id }, shortId(each.node_id)),
-    },
+    { label: "Node", cell: (each) => idText(each.node_id) },
     { label: "Message", wide: true, cell: (each) => each.message },
   ];
   return table("Replicas", shown, deployment.replica_states.toReversed(), {

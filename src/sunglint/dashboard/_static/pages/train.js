@@ -3,9 +3,9 @@
 import { chart, timeline } from "../charts.js";
 import { h } from "../dom.js";
 import {
-  clock,
   count,
   duration,
+  instant,
   moment,
   number,
   pairs,
@@ -64,19 +64,12 @@ async function allRuns(view) {
     { label: "Goodput", numeric: true, cell: (run) => percent(run.goodput) },
     { label: "Ended by", wide: true, cell: (run) => blame(run.fault) },
   ];
-  const offset = Number(view.params.offset ?? 0);
   return [
     heading("Train"),
     card(
       "Runs",
       table("Runs", runs, page.rows, { key: (run) => run.run_id }),
-      pager(view, {
-        offset,
-        shown: page.rows.length,
-        nextOffset: page.next_offset,
-        limit: PAGE_SIZE,
-        total: page.total,
-      }),
+      pager(view, page, PAGE_SIZE),
     ),
   ];
 }
@@ -170,7 +163,7 @@ function attempts(run, end) {
   const rows = [
     { label: "Attempt", cell: (each) => count(each.attempt) },
     { label: "Outcome", cell: (each) => outcome(each.outcome ?? run.state) },
-    { label: "Started", cell: (each) => clock(each.start_time_ms) },
+    { label: "Started", cell: (each) => instant(each.start_time_ms) },
     {
       label: "Duration",
       numeric: true,
@@ -297,7 +290,7 @@ function validations(run) {
       label: "Status",
       cell: (each) => badge(each.status, each.status === "VALIDATED" ? "good" : undefined),
     },
-    { label: "Time", cell: (each) => clock(each.time_ms) },
+    { label: "Time", cell: (each) => instant(each.time_ms) },
     {
       label: "Duration",
       numeric: true,

@@ -3,7 +3,7 @@
 import { timeline } from "../charts.js";
 import { h } from "../dom.js";
 import { count, plural } from "../format.js";
-import { card } from "../parts.js";
+import { card, note } from "../parts.js";
 import { nameOf } from "../states.js";
 import { attemptHref } from "./attempts.js";
 
@@ -25,17 +25,20 @@ export async function workerTimeline(view) {
       "nav",
       { class: "pager", "aria-label": "Range of time" },
       h("span", { class: "muted" }, shown),
-      moves(range ?? [found.start_ms, found.end_ms]).map(([label, to]) =>
-        h("a", { class: "button", href: zoomLink(to) }, label),
-      ),
+      (range || found.total > 0) &&
+        moves(range ?? [found.start_ms, found.end_ms]).map(([label, to]) =>
+          h("a", { class: "button", href: zoomLink(to) }, label),
+        ),
     ),
-    timeline({
-      label: "Task attempts by worker",
-      laneTitle: "Worker",
-      spans: spans(view, found),
-      range,
-      zoomLink,
-    }),
+    found.total > 0
+      ? timeline({
+          label: "Task attempts by worker",
+          laneTitle: "Worker",
+          spans: spans(view, found),
+          range,
+          zoomLink,
+        })
+      : note(range ? "No task ran in this stretch of time." : "No task has started."),
   );
 }
 
