@@ -29,16 +29,19 @@ def find_documents(folder):
     for path in sorted(folder.rglob("*")):
         if path.is_dir() or any(part.startswith(".") for part in path.relative_to(folder).parts):
             continue
-        if path.is_file() and path.suffix.lower() in SUFFIXES:
-            yield str(path)
-        else:
+        if not (path.is_file() and path.suffix.lower() in SUFFIXES):
             print(f"Skipped {path}: not a {', '.join(SUFFIXES)} file.", file=sys.stderr)
+        elif str(path).encode(errors="ignore").decode() != str(path):
+            print(f"Skipped {path}: rename it, as its name is not UTF-8.", file=sys.stderr)
+        else:
+            yield str(path)
 
 
 def decode(row):
     text = charset_normalizer.from_bytes(row["bytes"], cp_isolation=ENCODINGS).best()
     if text is None or "\0" in str(text):
-        print(f"Skipped {row['path']}: not text in {', '.join(ENCODINGS)}.", file=sys.stderr)
+        problem = f"it has NUL bytes, or is not text in {', '.join(ENCODINGS)}"
+        print(f"Skipped {row['path']}: {problem}.", file=sys.stderr)
         return []
     return [{"path": row["path"], "text": "\n".join(str(text).splitlines())}]
 

@@ -1,6 +1,6 @@
 """Stream a language model's tokens over HTTP, and scale on the tokens that are still owed.
 
-    pip install "sunglint[serve]" fastapi torch transformers
+    pip install "sunglint[serve]" fastapi torch "transformers>=5.27"
     cd examples && sunglint serve run stream_tokens:app
 
     curl -N localhost:8000 --json '{"prompt": "Once upon a time", "max_tokens": 900}'
@@ -88,9 +88,9 @@ class Writer:
         ids = torch.tensor([tokens])
         with torch.inference_mode():
             unseen = ids if cache is None else ids[:, -1:]
-            output = self.model(unseen, past_key_values=cache, logits_to_keep=1)
+            output = self.model(unseen, cache=cache, logits_to_keep=1)
             scores = self.no_repeats(ids, output.logits[:, -1])
-        return int(scores.argmax()), output.past_key_values
+        return int(scores.argmax()), output.cache
 
 
 app = Writer.bind()
