@@ -141,6 +141,7 @@ def test_numbers_errors_and_terminal_output_are_made_readable(visit):
         ("number", 7e30, "7.00e+30"),
         ("number", 1000.17, "1,000.17"),
         ("number", 12_345_678, "12,345,678"),
+        ("duration", 0.00287, "2.87 \N{MICRO SIGN}s"),
         ("number", 1 / 24, "0.04167"),
         ("gist", f"f() failed:\n{frame}KeyError: 1\n\nSo:\n{frame}OSError: x\nhint", "OSError: x"),
         ("gist", f"{frame}OSError: x\n", "OSError: x"),

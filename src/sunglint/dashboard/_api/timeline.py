@@ -1,4 +1,4 @@
-"""Attempts as bars by worker. Of more than fit, it keeps the failures and the longest."""
+"""Attempts as bars by worker. Of more than fit, it keeps failures and the longest."""
 
 from __future__ import annotations
 
@@ -31,15 +31,25 @@ _EXTENT = f"""
     )
 """
 _KEYS = "task_id, attempt_number"
-_BEST = f"ORDER BY {_END} - started_at + 1e9 * (error_type IS NOT NULL) DESC LIMIT :limit"
+_LONGEST = f"started_at - {_END}"
+# Failures get at most half of the bars ahead of longer attempts, or they might be all that shows.
+_CANDIDATES = f"""
+    SELECT * FROM (
+        SELECT {_KEYS}, 0 AS is_favoured {_ENDED} ORDER BY started_at - ended_at LIMIT :limit
+    ) UNION ALL SELECT * FROM (
+        SELECT {_KEYS}, 0 {_UNFINISHED} AND {OPEN} ORDER BY {_LONGEST} LIMIT :limit
+    ) UNION ALL SELECT * FROM (
+        SELECT {_KEYS}, 1 {_UNFINISHED} AND error_type IS NOT NULL
+        ORDER BY {_LONGEST} LIMIT (:limit + 1) / 2
+    )
+"""
 _BARS = f"""
     SELECT {hex_sql("task_id")}, attempt_number, ifnull(name, '(unknown)'), state,
         {hex_sql("worker_id")}, t.started_at * 1000, t.until * 1000, pid, {hex_sql("node_id")}
     FROM (
-        SELECT {_KEYS}, definition_id, state, worker_id, started_at, {_END} AS until FROM (
-            SELECT * FROM (SELECT {_KEYS} {_ENDED} ORDER BY started_at - ended_at LIMIT :limit)
-            UNION SELECT * FROM (SELECT {_KEYS} {_UNFINISHED} {_BEST})
-        ) CROSS JOIN attempts USING ({_KEYS}) {_BEST}
+        SELECT {_KEYS}, definition_id, state, worker_id, started_at, {_END} AS until
+        FROM ({_CANDIDATES}) CROSS JOIN attempts USING ({_KEYS})
+        GROUP BY {_KEYS} ORDER BY max(is_favoured) DESC, {_LONGEST} LIMIT :limit
     ) t LEFT JOIN definitions USING (definition_id) LEFT JOIN workers USING (worker_id)
     ORDER BY t.started_at
 """

@@ -60,7 +60,7 @@ function viewOf(route, session, signal) {
   };
 }
 
-/** A change of parameters leaves the reader where they are. Another place opens where they left it. */
+/** New parameters leave the reader where they are. Another place opens where they left it. */
 function show(route, content) {
   const place = href({ ...route, params: {} });
   const hasMoved = shownPlace !== null && place !== shownPlace;

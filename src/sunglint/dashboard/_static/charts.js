@@ -15,6 +15,7 @@ const LABEL_LETTERS = 28;
 const AXIS_WIDTH = 80;
 const LETTER_WIDTH = 7;
 const LEGEND_ROW_HEIGHT = 19;
+const NARROW_WIDTH = 500;
 const TIME_TICK_WIDTH = 130;
 
 /**
@@ -134,7 +135,7 @@ export function timeline({ label, laneTitle, spans, markers = [], range, zoomLin
           barmode: "overlay",
           xaxis: { ...timeAxis(theme, width), ...(range && { range: range.map(localTime) }) },
           yaxis: {
-            ...axis({ title: laneTitle }, theme),
+            ...axis({ title: width > NARROW_WIDTH ? laneTitle : "" }, theme),
             domain: [0, marks.from],
             tickvals: named.map(([, index]) => index),
             ticktext: named.map(([lane]) => caption(lane)),

@@ -19,6 +19,7 @@ export const number = orMissing((value) => {
 export const percent = orMissing((share) => `${digits(share * 100, 3)}%`);
 
 export const duration = orMissing((ms) => {
+  if (ms > 0 && ms < 0.9995) return `${digits(ms * 1000, 3)} µs`;
   if (ms < 999.5) return `${digits(ms, 3)} ms`;
   if (ms < 59_950) return `${digits(ms / 1000, 3)} s`;
   const seconds = Math.round(ms / 1000);
@@ -63,7 +64,7 @@ export function printed(text) {
     .join("\n");
 }
 
-/** An error in one line. A traceback names its exception at the first outdent after its frames. */
+/** An error in one line. A traceback names its exception at the outdent after its last frame. */
 export function gist(message) {
   if (!message) return null;
   const lines = printed(message).replace(/^\n+/, "").split("\n");

@@ -22,8 +22,8 @@ export async function* watch(name, signal) {
       await pause(CALM_MS);
     } catch (error) {
       yield { error };
-      // A restarted dashboard's link, opened in any tab, ends a 401. A store may be unreadable (409)
-      // only because its session is starting.
+      // A restarted dashboard's link, opened in any tab, ends a 401. A store may be unreadable
+      // (409) only because its session is starting.
       if (![NO_ANSWER, 401, 409].includes(error.status) && error.status < 500) return;
       seen = null;
       await pause(RETRY_MS);

@@ -111,7 +111,7 @@ async function oneDataset(view) {
   ];
 }
 
-/** A list for each unbranched stretch. A union, zip or join begins one, below those it reads. */
+/** A list for each unbranched stretch. A union, zip or join begins one, below its inputs. */
 function pipeline(operators, draw) {
   const branches = [];
   const branchOf = [];

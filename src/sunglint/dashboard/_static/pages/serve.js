@@ -3,7 +3,18 @@
 import { chart } from "../charts.js";
 import { h } from "../dom.js";
 import { count, duration, instant, moment, number, percent } from "../format.js";
-import { badge, card, columns, empty, heading, idText, note, table, tabs, tiles } from "../parts.js";
+import {
+  badge,
+  card,
+  columns,
+  empty,
+  heading,
+  idText,
+  note,
+  table,
+  tabs,
+  tiles,
+} from "../parts.js";
 
 const WINDOWS = [
   ["5 minutes", 300],

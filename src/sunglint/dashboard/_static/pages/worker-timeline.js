@@ -17,7 +17,7 @@ export async function workerTimeline(view) {
     view.with({ since_ms: to && Math.floor(to[0]), until_ms: to && Math.ceil(to[1]) });
   const shown =
     found.total > found.bars.length
-      ? `The failures and the longest: ${count(found.bars.length)} of ${plural(found.total, "attempt")}. Zoom in for the rest.`
+      ? `Failures and the longest: ${count(found.bars.length)} of ${plural(found.total, "attempt")}. Zoom in for the rest.`
       : `${plural(found.total, "attempt")}. Drag to zoom, and click a bar to open it.`;
   return card(
     "Timeline by worker",
