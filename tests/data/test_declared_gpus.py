@@ -9,6 +9,8 @@ import pytest
 import sunglint
 from sunglint import data
 
+pytestmark = pytest.mark.parametrize("engine", ["embedded"], indirect=True)
+
 
 class Reporter:
     """Writes its GPU to a file named for its pid, and works once `size` actors have done so."""
@@ -58,6 +60,5 @@ def test_four_actors_with_half_a_gpu_fill_two(gpus_of_a_pool):
     assert gpus_of_a_pool(Reporter, 4, 0.5) == ["0", "0", "1", "1"]
 
 
-@pytest.mark.parametrize("engine", ["embedded"], indirect=True)
 def test_shares_that_exceed_a_gpu_get_one_each_and_a_killed_actors_is_used_again(gpus_of_a_pool):
     assert gpus_of_a_pool(Mortal, 2, 0.6) in (["0", "0", "1"], ["0", "1", "1"])
