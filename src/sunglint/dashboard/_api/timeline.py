@@ -64,10 +64,11 @@ def timeline(
 ) -> Row:
     since, until = in_seconds(since_ms, until_ms)
     asked = {"since": since or 0, "until": math.inf if until is None else until, "limit": limit}
-    rows, [(total, start_ms, end_ms)] = history.at_once(
+    rows, extent = history.at_once(
         lambda each: list(each.execute(_BARS, asked)),
         lambda each: list(each.execute(_EXTENT, asked)),
     )
+    [(total, start_ms, end_ms)] = extent
     bars, workers = [], {}
     for *values, pid, node_id in rows:
         bars.append(bar := dict(zip(_BAR, values, strict=True)))
