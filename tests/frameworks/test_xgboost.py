@@ -173,6 +173,8 @@ def test_early_stopping_saves_the_best_model_with_its_own_score(shared_session, 
             xgboost.callback.EarlyStopping(rounds=3, save_best=True),
             RayTrainReportCallback({"loss": "valid-rmse"}, "model.json"),
         ]
+        if rank == 1:
+            callbacks.reverse()  # As XGBoost 3.0 may, which keeps them in a set.
         evals = [(matrix(frame[100:]), "valid")]
         model = xgboost.train(PARAMS, matrix(frame[:100]), 200, evals=evals, callbacks=callbacks)
         return model.best_iteration, model.best_score, xgboost.collective.is_distributed()

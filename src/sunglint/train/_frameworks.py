@@ -18,12 +18,12 @@ class Framework(NamedTuple):
 
 FRAMEWORKS = {
     "accelerate": Framework("accelerate", "1.1"),
-    "lightgbm": Framework("lightgbm", "4.0"),
+    "lightgbm": Framework("lightgbm", "4.4"),
     "lightning": Framework("lightning", "2.1"),
     "pytorch_lightning": Framework("pytorch-lightning", "2.1"),
     "torch": Framework("torch", "2.3"),
     "transformers": Framework("transformers", "4.46"),
-    "xgboost": Framework("xgboost", "2.1", ("xgboost-cpu",)),
+    "xgboost": Framework("xgboost", "3.0", ("xgboost-cpu",)),
 }
 """By the name that each is imported as."""
 

@@ -102,7 +102,7 @@ def _why_apart(params: dict[str, Any]) -> str | None:
 
 
 def _scores(results: list[Any]) -> Scores:
-    scores = {}
+    scores: Scores = {}
     for data, metric, value, _, *spread in results:
         if spread and spread[0] is not None:  # From lightgbm.cv.
             scores |= {f"{data}-{metric}-mean": value, f"{data}-{metric}-stdv": spread[0]}

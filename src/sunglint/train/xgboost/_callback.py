@@ -9,6 +9,7 @@ from xgboost.callback import TrainingCallback
 
 from sunglint import train
 from sunglint.train._boosting import Choice, Postprocess, Reporter, Scores, model_file
+from sunglint.train.collective import broadcast_from_rank_zero
 
 
 class RayTrainReportCallback(TrainingCallback):
@@ -34,7 +35,7 @@ class RayTrainReportCallback(TrainingCallback):
         self._reporter = Reporter(
             metrics, filename, frequency, checkpoint_at_end, results_postprocessing_fn
         )
-        self._first_round = 0
+        self._first_round = self._reports = 0
         self._history: Any = None
         self._saved: object = None
 
@@ -51,6 +52,7 @@ class RayTrainReportCallback(TrainingCallback):
                 "Use RayTrainReportCallback(frequency=0, checkpoint_at_end=False)."
             )
         self._first_round, self._history, self._saved = model.num_boosted_rounds(), None, None
+        self._reports = 0
         return model
 
     def before_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
@@ -60,6 +62,7 @@ class RayTrainReportCallback(TrainingCallback):
 
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
         self._history = evals_log
+        self._reports += 1
         if self._reporter.is_due(model.num_boosted_rounds()):
             self._save(model, self._scores(-1))
         else:
@@ -67,7 +70,11 @@ class RayTrainReportCallback(TrainingCallback):
         return False
 
     def after_training(self, model: Any) -> Any:
-        if not self._reporter.at_end or self._saved == _version(model):
+        # XGBoost 3.0 orders its callbacks by chance, so ranks may differ in whether an early stop
+        # hid the last round, and in what it has done to the model. All must report equally often.
+        if self._rounds_run(model) > self._reports:
+            self._reporter.report(self._scores(-1))
+        if not self._reporter.at_end or broadcast_from_rank_zero(self._saved == _version(model)):
             return model
         if self._history is not None:
             # EarlyStopping(save_best=True) may have cut the last rounds off.
@@ -76,6 +83,10 @@ class RayTrainReportCallback(TrainingCallback):
             # Otherwise a run that resumed with nothing left to do would lose its metrics.
             self._save(model, None)
         return model
+
+    def _rounds_run(self, model: Any) -> int:
+        lengths = [len(each) for data in (self._history or {}).values() for each in data.values()]
+        return max(lengths) if lengths else int(model.num_boosted_rounds()) - self._first_round
 
     def _save(self, model: Any, scores: Scores | None) -> None:
         self._saved = _version(model)
