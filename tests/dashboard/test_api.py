@@ -1,5 +1,6 @@
 """The API's answers and refusals, over stores written for the purpose and over real sessions."""
 
+import json
 import os
 import re
 import signal
@@ -12,9 +13,13 @@ from pathlib import Path
 
 import httpx
 import pytest
+from msgspec.structs import replace
 
 import sunglint
 from sunglint.core.dashboard import Dashboard
+from sunglint.dashboard._api import overview
+from sunglint.dashboard._api.timeline import timeline
+from sunglint.dashboard._server.answers import answer
 from sunglint.dashboard._server.app import build_app
 from sunglint.dashboard._server.catalog import Catalog
 from sunglint.history import events, wire
@@ -24,9 +29,10 @@ from sunglint.history.recorder import Recorder
 S = "/api/sessions/past"
 
 
-def _record(name, *batch):
-    recorder = Recorder(name, "embedded", Limits())
+def _record(name, *batch, **limits):
+    recorder = Recorder(name, "embedded", Limits(**limits))
     recorder.add(wire.Batch(list(batch)))
+    assert recorder.commit() is None
     recorder.add(wire.End())
     assert recorder.close() is None
 
@@ -63,11 +69,14 @@ def api(tmp_path_factory):
         )
         for name in ("newer", "corrupt", "outside"):
             _record(name)
+        _record("damaged", events.LibraryEvent("train.run", "run", 0, 1.0, {}))
         dashboard = Dashboard.bind()
         dashboard.start(None)
     sessions = home / "history"
     with closing(sqlite3.connect(sessions / "newer/history.sqlite3")) as db:
         db.execute("PRAGMA user_version = 99")
+    with closing(sqlite3.connect(sessions / "damaged/history.sqlite3")) as db:
+        db.executescript("UPDATE library_events SET fields = '{'")
     (sessions / "corrupt/history.sqlite3").write_bytes(b"junk" * 999)
     (sessions / "outside").rename(home / "outside")
     (sessions / "linked").symlink_to(home / "outside")
@@ -80,7 +89,52 @@ def api(tmp_path_factory):
 
 def test_sessions_are_listed_even_if_unreadable_and_never_through_links(api):
     states = {row["name"]: row["state"] for row in api.get("/api/sessions").json()["rows"]}
-    assert states == {"past": "ENDED", "newer": "UNREADABLE", "corrupt": "UNREADABLE"}
+    assert states == {
+        "past": "ENDED",
+        "damaged": "ENDED",
+        "newer": "UNREADABLE",
+        "corrupt": "UNREADABLE",
+    }
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="its file names are always UTF-8")
+def test_a_folder_whose_path_is_not_utf8_is_listed_and_opens(tmp_path, monkeypatch):
+    monkeypatch.setenv("SUNGLINT_HOME", str(tmp_path / "caf\udce9"))
+    _record("d\udce9j\udce0")
+    catalog = Catalog(None)
+    [row] = json.loads(answer(catalog.page).body)["rows"]
+    assert (row["name"], row["state"]) == (r"d\udce9j\udce0", "ENDED")
+    with catalog.open(row["name"]) as history:
+        assert overview.session(history)["name"] == row["name"]
+
+
+def test_a_session_warns_once_the_libraries_events_are_dropped(api, tmp_path, monkeypatch):
+    assert api.get(S).json()["warning"] is None
+    monkeypatch.setenv("SUNGLINT_HOME", str(tmp_path))
+    reports = [events.LibraryEvent("train.report", "run", n, 1.0, {}) for n in range(30)]
+    _record("long", *reports, max_library_events=10)
+    with Catalog(None).open("long") as history:
+        assert "(20 dropped)" in overview.session(history)["warning"]
+
+
+def test_a_timeline_ends_open_attempts_at_the_last_write_and_omits_waiting_ones(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("SUNGLINT_HOME", str(tmp_path))
+    recorder = Recorder("live", "embedded", Limits())
+    running = replace(_attempt(2, "RUNNING"), ended_at=None)
+    waiting = replace(_attempt(3, "PENDING_NODE_ASSIGNMENT"), started_at=None, ended_at=None)
+    unstarted = replace(_attempt(4, "FAILED", ("TASK_CANCELLED", "")), started_at=None)
+    recorder.add(wire.Batch([_attempt(1), running, waiting, unstarted]))
+    assert recorder.commit() is None
+    with Catalog(None).open("live") as history:
+        now = 1000 * history.value("SELECT updated_at FROM session")
+        whole, late = timeline(history), timeline(history, since_ms=500_000)
+    recorder.close()
+    spans = [(bar["start_ms"], bar["end_ms"]) for bar in whole["bars"]]
+    assert spans == [(100_000, 101_000), (200_000, now)]
+    assert (whole["total"], whole["start_ms"], whole["end_ms"]) == (2, 100_000, now)
+    assert (late["total"], late["bars"]) == (1, whole["bars"][1:])
 
 
 def test_tasks_are_filtered_ordered_and_paged_with_an_exact_total(api):
@@ -109,6 +163,7 @@ def test_a_crowded_timeline_keeps_the_failures_and_the_longest(api):
         (f"{S}/tasks?filter=nonsense", 400, "A filter is a column"),
         (f"{S}/tasks?filter=colour=red", 400, "no column 'colour'"),
         (f"{S}/tasks?filter=duration_ms>soon", 400, "is a number"),
+        pytest.param(f"{S}/nodes?filter=labels={'[' * 20_000}", 400, "a JSON value", id="nested"),
         (f"{S}/tasks?order_by=", 400, "no column ''"),
         (f"{S}/tasks?limit=1001", 400, "<= 1000"),
         (f"{S}/tasks?limit=1&limit=2", 400, "given 2 times"),
@@ -130,6 +185,8 @@ def test_a_crowded_timeline_keeps_the_failures_and_the_longest(api):
         ("/api/sessions/holds-link", 403, "symbolic link"),
         ("/api/sessions/newer/overview", 409, "Upgrade Sunglint"),
         ("/api/sessions/corrupt/overview", 409, "cannot be read"),
+        ("/api/sessions/damaged/events", 409, "damaged record"),
+        ("/api/sessions/damaged/train", 409, "damaged record"),
     ],
 )
 def test_a_bad_request_is_refused_with_the_reason(api, path, status, reason):

@@ -14,6 +14,7 @@ from sunglint.cli import main
 from sunglint.dashboard._grafana.dashboards import dashboards
 from sunglint.dashboard._grafana.model import to_grafana
 from sunglint.dashboard._grafana.promql import Series
+from sunglint.history.training_runs import ENDS
 from sunglint.metrics.definitions import train
 from sunglint.train.callback import State
 
@@ -81,6 +82,18 @@ def test_a_file_that_is_anothers_or_edited_stops_the_export(tmp_path, capsys, ex
     assert targets(tmp_path) == ["localhost:1"]
 
 
+def test_a_tilde_is_the_home_and_a_missing_token_or_a_file_in_the_way_is_named(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert export("~/new", *TARGET, "--token-file=~/token") == 0
+    assert f"credentials_file: {tmp_path}/token\n" in (tmp_path / "new" / CONFIG).read_text()
+    assert f"no file '{tmp_path}/token' yet" in capsys.readouterr().err
+    assert export(tmp_path / "new" / CONFIG, *TARGET) == 1
+    assert "Not a directory. Choose another folder." in capsys.readouterr().err
+
+
 def test_grafana_is_told_the_folder_as_it_is_spelled(tmp_path):
     folder = tmp_path / "$HOME: 'é' #\n- x"
     assert export(folder, *TARGET) == 0
@@ -111,7 +124,7 @@ def test_a_query_cannot_name_a_tag_that_its_metric_lacks():
 
 
 def test_the_state_panel_knows_every_state_of_a_live_run():
-    assert {*train.LIVE_STATES, "FINISHED", "ERRORED", "ABORTED"} == set(State.__members__)
+    assert {*train.LIVE_STATES, *ENDS} == set(State.__members__)
 
 
 def unknown_to_sdk(ours, theirs, path=""):

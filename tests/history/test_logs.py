@@ -44,6 +44,12 @@ def test_tail_counts_lines(history, tail, expected):
     assert text(history, logs.of_task(history, "1", 0), tail=tail) == expected
 
 
+def test_a_tail_finds_a_chunk_that_older_ones_were_stored_after(history, monkeypatch):
+    monkeypatch.setattr(logs, "_MOST_LATE", 1)
+    assert text(history, logs.of_task(history, "1", 0), tail=1) == b"d\n"
+    assert text(history, logs.of_session(), tail=10**30) == text(history, logs.of_session())
+
+
 def test_an_actor_s_log_spans_its_lives_and_nothing_before_them(history):
     assert text(history, logs.of_actor(history, "5")) == b"first life\nsecond life\n"
 

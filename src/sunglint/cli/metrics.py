@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 from pathlib import Path
@@ -11,7 +12,7 @@ import typer
 
 from sunglint.cli.errors import BAD_USAGE, CommandError
 from sunglint.cli.history_options import connecting
-from sunglint.cli.output import printable
+from sunglint.cli.output import note, printable
 
 _TARGET = re.compile(
     r"(?:http://)?([\w.-]+|\[[0-9a-fA-F:.]+\]):(\d{1,5})(?:/|/metrics)?", flags=re.ASCII
@@ -53,7 +54,7 @@ def export(
     from sunglint.dashboard._grafana.files import CONFIG, PROVISIONING, Settings, files
     from sunglint.dashboard._grafana.folder import in_the_way, write
 
-    folder, token_file = folder.absolute(), token_file and token_file.absolute()
+    folder, token_file = _absolute(folder), token_file and _absolute(token_file)
     if not 0.1 <= scrape_interval <= 120:
         raise CommandError(f"--scrape-interval takes 0.1 to 120, not {scrape_interval}.", BAD_USAGE)
     if not re.fullmatch(r"https?://[^\s/]\S*", prometheus_url):
@@ -69,11 +70,24 @@ def export(
             f"Nothing was written, because these files in {str(folder)!r} were edited or are not "
             f"an export's: {', '.join(others)}. Choose another folder, or pass --force."
         )
-    write(folder, texts)
+    try:
+        write(folder, texts)
+    except OSError as error:
+        raise CommandError(
+            f"The export cannot write {error.filename or str(folder)!r}: {error.strerror}. "
+            "Choose another folder."
+        ) from None
+    if token_file is not None and not os.path.isfile(token_file):
+        note(f"There is no file {str(token_file)!r} yet. Every scrape fails until there is.")
     config, provisioning = (shlex.quote(str(folder / each)) for each in (CONFIG, PROVISIONING))
     print(f"Wrote {len(texts)} files, to scrape {', '.join(targets)}. Start the servers with:")
     print(printable(f"  prometheus --web.listen-address=127.0.0.1:9090 --config.file={config}"))
     print(printable(f"  GF_PATHS_PROVISIONING={provisioning} grafana server"))
+
+
+def _absolute(path: Path) -> Path:
+    """A shell leaves the ~ of --token-file=~/token as it is."""
+    return Path(os.path.expanduser(path)).absolute()
 
 
 def _running_endpoint() -> str:

@@ -68,7 +68,8 @@ class Dashboard:
         assert self._process.stdin is not None
         self._process.stdin.write(json.dumps(settings).encode() + b"\n")
         if session is not None:
-            self.url += f"#/sessions/{urllib.parse.quote(os.path.basename(session), safe='')}"
+            name = urllib.parse.quote(os.path.basename(session), "", errors="backslashreplace")
+            self.url += f"#/sessions/{name}"
 
     def wait(self) -> int:
         """Return the process's exit status, once it has ended."""

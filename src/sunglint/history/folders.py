@@ -33,6 +33,11 @@ class Folder(Struct, frozen=True):
         return os.path.basename(self.path)
 
 
+def as_utf8(text: str) -> str:
+    """A path may hold bytes that are not UTF-8, which no JSON or link can."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def session_folders() -> list[Folder]:
     """Every session's folder, the one written longest ago first."""
     folders = []

@@ -19,10 +19,15 @@ _FILE_STEM = (
 )
 _GRACE_S = 1.0
 """How long after the end of a task or worker its last lines may still reach the store."""
+_MOST_LATE = 10_000
+"""How many older chunks may be stored after a chunk, for a tail still to find it."""
 
 
 class Source(Struct, frozen=True):
-    """Whose output to read, as conditions over the same parameters."""
+    """Whose output to read, as conditions over the same parameters.
+
+    "+" keeps SQLite from an index, so that it reads a log from the end and can stop early.
+    """
 
     chunks: str
     is_open: str
@@ -44,13 +49,12 @@ def of_actor(history: History, actor_id: str) -> Source:
     if not history.value(actor, parameters):
         raise _missing(history, f"actor {actor_id}")
     # A worker may have run other tasks before it became this actor.
-    chunks = """EXISTS (
-        SELECT 1 FROM actors LEFT JOIN attempts born ON born.task_id = actors.actor_id
-        WHERE actors.actor_id IN (?, ?) AND logs.worker_id IN (actors.worker_id, born.worker_id)
-        AND NOT EXISTS (
-            SELECT 1 FROM attempts WHERE task_id = logs.task_id
-            AND actor_id IS NOT actors.actor_id AND task_id != actors.actor_id
-        )
+    chunks = """+worker_id IN (
+        SELECT worker_id FROM actors WHERE actor_id IN (?1, ?2)
+        UNION ALL SELECT worker_id FROM attempts WHERE task_id IN (?1, ?2)
+    ) AND NOT EXISTS (
+        SELECT 1 FROM attempts WHERE task_id = logs.task_id
+        AND NOT ifnull(actor_id IN (?1, ?2), 0) AND task_id NOT IN (?1, ?2)
     )"""
     return Source(chunks, f"{actor} AND state != 'DEAD'", parameters)
 
@@ -60,7 +64,7 @@ def of_job(history: History, job_id: str) -> Source:
     job = "SELECT 1 FROM jobs WHERE job_id IN (?, ?)"
     if not history.value(job, parameters):
         raise _missing(history, f"job {job_id}")
-    chunks = "worker_id IN (SELECT worker_id FROM workers WHERE job_id IN (?, ?))"
+    chunks = "+worker_id IN (SELECT worker_id FROM workers WHERE job_id IN (?, ?))"
     return Source(chunks, f"{job} AND status = 'RUNNING'", parameters)
 
 
@@ -89,7 +93,9 @@ def of_worker(
     if not history.value(f"SELECT 1 {workers} LIMIT 1", parameters):
         raise _missing(history, f"log {filename}" if filename else f"worker {worker_id or pid}")
     return Source(
-        f"worker_id IN (SELECT worker_id {workers})", f"SELECT 1 {workers} AND is_alive", parameters
+        f"+worker_id IN (SELECT worker_id {workers})",
+        f"SELECT 1 {workers} AND is_alive",
+        parameters,
     )
 
 
@@ -123,7 +129,7 @@ def read(
     if type(tail) is not int or tail < -1:
         raise ValueError(f"tail must be a number of lines, or -1 for all, not {tail!r}.")
     chunks = (
-        f"SELECT data FROM logs WHERE {source.chunks} AND stream = ifnull(?, stream) "
+        f"FROM logs WHERE {source.chunks} AND stream = ifnull(?, stream) "
         "AND position > ? AND position <= ?"
     )
     read_to, closed_at = 0, None
@@ -132,10 +138,14 @@ def read(
         end = history.value("SELECT ifnull(max(position), 0) FROM logs")
         parameters = (*source.parameters, stream, read_to, end)
         if tail == -1:
-            in_order = history.execute(f'{chunks} ORDER BY at, "offset"', parameters)
+            in_order = history.execute(f'SELECT data {chunks} ORDER BY at, "offset"', parameters)
             yield from (data for (data,) in in_order)
         elif tail:
-            backwards = history.execute(f'{chunks} ORDER BY at DESC, "offset" DESC', parameters)
+            latest = f"SELECT * {chunks} ORDER BY position DESC LIMIT ?"
+            backwards = history.execute(
+                f'SELECT data FROM ({latest}) ORDER BY at DESC, "offset" DESC',
+                (*parameters, min(tail + _MOST_LATE, end)),
+            )
             yield from _last_lines(backwards, tail)
         if is_last or (closed_at and time.monotonic() > closed_at + _GRACE_S):
             return

@@ -307,7 +307,7 @@ def _number(column: Column, value: Any) -> float:
 def _json(column: Column, value: Any) -> str:
     try:
         return json.dumps(json.loads(value) if isinstance(value, str) else value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RecursionError):
         raise ValueError(
             f"{column.name} can equal only a JSON value, not {value!r}. "
             f"The operator {CONTAINS} looks for text in it."

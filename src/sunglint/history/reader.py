@@ -54,7 +54,7 @@ class History:
     def __init__(self, folder: str, timeout: float = math.inf) -> None:
         """`timeout` is the most seconds that any one query may take."""
         self.folder = folder
-        self.name = os.path.basename(folder)
+        self.name = folders.as_utf8(os.path.basename(folder))
         self._timeout = timeout
         self._deadline = math.inf
         with self._explaining_errors():

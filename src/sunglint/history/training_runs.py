@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sqlite3
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from sunglint.history.query import id_forms
@@ -15,7 +16,10 @@ KILLED: dict[str, Any] = {
 }
 """The fields of such a run's last state."""
 
-_ENDS = ("FINISHED", "ERRORED", "ABORTED")
+ENDS = ("FINISHED", "ERRORED", "ABORTED")
+ATTEMPT_ENDS = (*ENDS, "RESTARTING", "RESCHEDULING", "RESIZING")
+"""The states that end a run, and those that end one attempt's training."""
+
 _END_OF_CALLER = {
     "job_id": "SELECT at FROM jobs WHERE status != 'RUNNING' AND job_id IN (?, ?)",
     "worker_id": "SELECT at FROM workers WHERE NOT is_alive AND worker_id IN (?, ?)",
@@ -27,14 +31,14 @@ def abort_orphans(db: sqlite3.Connection) -> None:
     """End each open run whose `train.run` event names a job, worker or actor that has ended."""
     runs = db.execute("SELECT subject, fields FROM library_events WHERE kind = 'train.run'")
     for run_id, fields in runs.fetchall():
-        if (at := _end_of_caller(db, json.loads(fields))) is None:
+        if (at := end_of_caller(db.execute, json.loads(fields))) is None:
             continue
         last = db.execute(
             "SELECT at, fields FROM library_events WHERE subject = ? AND +kind = 'train.state' "
             "ORDER BY sequence DESC",
             (run_id,),
         ).fetchone()
-        if last is not None and (state := json.loads(last[1])).get("state") not in _ENDS:
+        if last is not None and (state := json.loads(last[1])).get("state") not in ENDS:
             db.execute(
                 "INSERT INTO library_events SELECT NULL, 'train.state', subject, "
                 "max(sequence) + 1, ?, ? FROM library_events WHERE subject = ?",
@@ -42,8 +46,11 @@ def abort_orphans(db: sqlite3.Connection) -> None:
             )
 
 
-def _end_of_caller(db: sqlite3.Connection, fields: dict[str, Any]) -> float | None:
+def end_of_caller(
+    execute: Callable[[str, Any], Iterable[Any]], fields: dict[str, Any]
+) -> float | None:
+    """When the job, worker or actor that an event names ended, if one has."""
     for name in _END_OF_CALLER.keys() & fields.keys():
-        if row := db.execute(_END_OF_CALLER[name], id_forms(fields[name])).fetchone():
-            return float(row[0])
+        for (at,) in execute(_END_OF_CALLER[name], id_forms(fields[name])):
+            return float(at)
     return None

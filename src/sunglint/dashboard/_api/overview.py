@@ -10,7 +10,7 @@ from sunglint.dashboard._api.lists import actor_summary, brief
 from sunglint.history import summaries
 from sunglint.history.query import Query
 from sunglint.history.reader import History, Row
-from sunglint.history.resources import NODES, TASKS
+from sunglint.history.resources import EVENTS, NODES, TASKS
 from sunglint.history.usage import resources_in_use
 
 _SUBCLUSTER_LABEL = "ray-subcluster"
@@ -33,8 +33,17 @@ def session(history: History) -> Row:
         "start_time_ms": int(started_at * 1000),
         "end_time_ms": None if state == "RUNNING" else int(updated_at * 1000),
         "updated_ms": int(updated_at * 1000),
-        "warning": history.warning(is_live=False),
+        "warning": history.warning(is_live=False) or _lost_events(history),
     }
+
+
+def _lost_events(history: History) -> str | None:
+    if not (dropped := history.dropped(EVENTS, Query())):
+        return None
+    return (
+        f"Events of Train, Data and Serve are no longer all kept ({dropped:,} dropped), so those "
+        "pages may lack earlier runs, points and counts."
+    )
 
 
 def overview(history: History) -> Row:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from sunglint.dashboard._libraries import events
 from sunglint.dashboard._libraries.events import Event
-from sunglint.history.query import id_forms
 from sunglint.history.reader import History, Row
+from sunglint.history.training_runs import end_of_caller
 
 _SHOWN = ("name", "state", "wall_s", "slowest", "error", "label_selector")
 
@@ -67,10 +67,5 @@ def _summary(history: History, latest: Event) -> Row:
 
 
 def _has_lost_its_process(history: History, fields: Row) -> bool:
-    endings = {
-        "job_id": "SELECT 1 FROM jobs WHERE status != 'RUNNING' AND job_id IN (?, ?)",
-        "worker_id": "SELECT 1 FROM workers WHERE NOT is_alive AND worker_id IN (?, ?)",
-    }
-    return events.session_end(history) is not None or any(
-        history.value(endings[name], id_forms(fields[name])) for name in endings.keys() & fields
-    )
+    has_ended = events.session_end(history) is not None
+    return has_ended or end_of_caller(history.execute, fields) is not None

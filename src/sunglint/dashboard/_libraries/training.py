@@ -12,9 +12,8 @@ from sunglint.dashboard._libraries import events
 from sunglint.dashboard._libraries.curves import Curve, Point
 from sunglint.dashboard._libraries.events import Event
 from sunglint.history.reader import History, Row
+from sunglint.history.training_runs import ATTEMPT_ENDS, ENDS
 
-_ENDS = ("FINISHED", "ERRORED", "ABORTED")
-_ATTEMPT_ENDS = (*_ENDS, "RESTARTING", "RESCHEDULING", "RESIZING")
 _POINTS, _RANK_POINTS = 1000, 200
 _MOST_METRICS = 500
 _CHARTED_METRICS, _CHARTED_RANKS = 12, 8
@@ -90,7 +89,7 @@ class Run:
                 self._add_report(now, fields)
             case "train.state":
                 self._states.append({"time_ms": now, **fields})
-                if fields["state"] in _ATTEMPT_ENDS:
+                if fields["state"] in ATTEMPT_ENDS:
                     attempt |= {"end_time_ms": now, "outcome": fields["state"]}
                     attempt |= {"fault": fields["fault"], "reason": fields["reason"]}
             case "train.attempt":
@@ -186,7 +185,7 @@ def _summary(began: Event, state: Event | None, progress: Event | None) -> Row:
         "reason": now.get("reason"),
         "fault": now.get("fault"),
         "start_time_ms": began.time_ms,
-        "end_time_ms": state.time_ms if state and now["state"] in _ENDS else None,
+        "end_time_ms": state.time_ms if state and now["state"] in ENDS else None,
         "restarts": now["attempt"] - began.fields["attempt"],
         "goodput": progress and progress.fields["goodput"],
     }

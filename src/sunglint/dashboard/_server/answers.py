@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import msgspec
 from starlette.responses import Response
 
 from sunglint.dashboard._api.parameters import ApiError
+from sunglint.history.folders import as_utf8
 from sunglint.history.reader import MissingError, QueryTimeoutError
 
 _MOST_BYTES = 16 * 2**20
@@ -27,6 +29,8 @@ def answer(compute: Callable[[], Any]) -> Response:
         return refusal(422, f"{error} Narrow it with a filter or a range of time.")
     except OSError as error:
         return refusal(409, str(error))
+    except (json.JSONDecodeError, msgspec.DecodeError) as error:
+        return refusal(409, f"The history holds a damaged record: {error}.")
     except (ValueError, OverflowError) as error:
         return refusal(400, str(error))
     if len(body) > _MOST_BYTES:
@@ -35,5 +39,4 @@ def answer(compute: Callable[[], Any]) -> Response:
 
 
 def refusal(status: int, reason: str, headers: Mapping[str, str] | None = None) -> Response:
-    reason = reason.encode(errors="backslashreplace").decode()
-    return Response(msgspec.json.encode({"error": reason}), status, headers, _JSON)
+    return Response(msgspec.json.encode({"error": as_utf8(reason)}), status, headers, _JSON)

@@ -8,6 +8,7 @@ import os
 
 from sunglint.dashboard._api.parameters import ApiError, Limit, Offset, next_offset
 from sunglint.history import folders, sessions
+from sunglint.history.folders import as_utf8
 from sunglint.history.home import history_dir
 from sunglint.history.reader import History, Row
 
@@ -17,7 +18,7 @@ _QUERY_TIMEOUT_S = 10
 class Catalog:
     def __init__(self, session: str | None) -> None:
         """If `session` is a folder, it may be read wherever it is."""
-        self._given = os.path.basename(session or "")
+        self._given = as_utf8(os.path.basename(session or ""))
         self._given_path = os.path.join(history_dir(), session) if session else None
 
     def open(self, name: str) -> History:
@@ -31,7 +32,7 @@ class Catalog:
     def page(self, *, limit: Limit = 100, offset: Offset = 0) -> Row:
         known = self._folders()
         return {
-            "rows": [sessions.describe(each) for each in known[offset : offset + limit]],
+            "rows": [_row(each) for each in known[offset : offset + limit]],
             "total": len(known),
             "next_offset": next_offset(len(known), limit, offset),
         }
@@ -39,7 +40,7 @@ class Catalog:
     def version(self) -> Row:
         """It differs once a session has started, ended, gone or been written to."""
         marks = [
-            (each.path, folders.has_writer(each.path) and self._last_write(each.name))
+            (each.path, folders.has_writer(each.path) and self._last_write(as_utf8(each.name)))
             for each in sorted(self._folders(), key=lambda each: each.path)
         ]
         return {"version": hashlib.blake2b(ascii(marks).encode(), digest_size=8).hexdigest()}
@@ -59,8 +60,9 @@ class Catalog:
         if name == self._given:
             return self._given_path
         with contextlib.suppress(FileNotFoundError):
-            if name in os.listdir(history_dir()):
-                return os.path.join(history_dir(), name)
+            for entry in os.listdir(history_dir()):
+                if as_utf8(entry) == name:
+                    return os.path.join(history_dir(), entry)
         return None
 
     def _folders(self) -> list[folders.Folder]:
@@ -78,3 +80,7 @@ class Catalog:
         with contextlib.suppress(FileNotFoundError), os.scandir(path) as entries:
             return not any(entry.is_symlink() for entry in entries)
         return True
+
+
+def _row(folder: folders.Folder) -> Row:
+    return sessions.describe(folder) | {"name": as_utf8(folder.name), "path": as_utf8(folder.path)}

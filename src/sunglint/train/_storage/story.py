@@ -25,7 +25,7 @@ from typing import Any
 
 from sunglint.core.storage.location import Location
 from sunglint.core.storage.lock import is_live
-from sunglint.history.training_runs import KILLED
+from sunglint.history.training_runs import ATTEMPT_ENDS, KILLED
 from sunglint.train._controller.states import State
 from sunglint.train._faults import Fault
 from sunglint.train._storage.growing_file import parts
@@ -125,7 +125,7 @@ class Story:
             case "state":
                 state, reason = record["state"], record.get("reason")
                 self.timeline.append(TimelineEntry(at, state, number, reason, _fault(record)))
-                if state in ENDS or state in ("RESTARTING", "RESCHEDULING", "RESIZING"):
+                if state in ATTEMPT_ENDS:
                     attempt.outcome = self.timeline[-1]
             case "attempt":
                 attempt.workers = len(record["workers"])
