@@ -56,6 +56,7 @@ def train_loop(config):
         config["scratch"],
         max_steps=config["steps"],  # A shard has no length, so Transformers cannot count them.
         learning_rate=2e-4,
+        average_tokens_across_devices=False,  # That is for language models; it scales this loss.
         logging_strategy="epoch",
         save_strategy="epoch",
         save_total_limit=1,

@@ -17,12 +17,12 @@ class Framework(NamedTuple):
 
 
 FRAMEWORKS = {
-    "accelerate": Framework("accelerate", "1.1"),
+    "accelerate": Framework("accelerate", "1.3"),
     "lightgbm": Framework("lightgbm", "4.4"),
     "lightning": Framework("lightning", "2.1"),
     "pytorch_lightning": Framework("pytorch-lightning", "2.1"),
     "torch": Framework("torch", "2.3"),
-    "transformers": Framework("transformers", "4.46"),
+    "transformers": Framework("transformers", "4.52"),
     "xgboost": Framework("xgboost", "3.0", ("xgboost-cpu",)),
 }
 """By the name that each is imported as."""

@@ -57,7 +57,7 @@ class EvaluationBatches(IterableDataset[Any]):
         return recursively_apply(self._gather_tensor, values)
 
     def _gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        tensor = torch.atleast_1d(tensor)
+        tensor = tensor if tensor.ndim else tensor[None]
         if not self._rows:
             tensor = tensor[:0]
         lengths = self._of_all_ranks(len(tensor))
