@@ -11,6 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from sunglint.dashboard._api.table import SESSION_ROUTES
+from sunglint.history.reader import History
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
@@ -70,6 +73,36 @@ def test_digits_trains_through_a_crash_scores_and_serves(engine, tmp_path, event
     assert reply == f"{{'digit': {label}}}"
 
     eventually(lambda: not processes_with("SUNGLINT_HOME", home))
+    [folder] = Path(home, "history").iterdir()
+    with History(str(folder)) as history:
+        check_that_each_dashboard_page_has_data(history, engine)
+
+
+def check_that_each_dashboard_page_has_data(history, engine):
+    def ask(path, **parameters):
+        return SESSION_ROUTES[path](history, **parameters)
+
+    assert (ask("")["engine"], ask("")["state"]) == (engine, "ENDED")
+    overview = ask("/overview")
+    assert overview["total"]["CPU"] > 0
+    assert overview["failures"]
+    assert ask("/summary/tasks")["state_counts"]["FINISHED"] > 0
+    bar = next(each for each in ask("/timeline")["bars"] if each["state"] == "FINISHED")
+    assert ask("/tasks/{id}", id=bar["task_id"])["attempts"][-1]["worker_pid"] > 0
+
+    [listed] = ask("/train")["rows"]
+    run = ask("/train/run", id=listed["run_id"])
+    assert [each["outcome"] for each in run["attempts"]] == ["RESTARTING", "FINISHED"]
+    assert [each["name"] for each in run["metrics"] if each["curve"]["value"]] == ["epoch", "loss"]
+    rank = run["attempts"][0]["workers"][1]
+    assert ask("/actors/{id}", id=rank["actor_id"])["actor"]["state"] == "DEAD"
+
+    last = ask("/data")["rows"][0]
+    assert ask("/data/dataset", id=last["dataset_id"])["operators"][-1]["rows_out"] > 0
+
+    deployment = ask("/serve/deployment", app="default", name="DigitService")
+    assert [row["requests"] for row in ask("/serve")["rows"]] == [1]
+    assert deployment["traffic"]["latency_ms"]["p50"] > 0
 
 
 def test_subclusters_keeps_each_kind_of_work_on_its_nodes(tmp_path):
