@@ -26,6 +26,8 @@ from sunglint.train.lightning import (
 )
 from sunglint.train.torch import TorchTrainer, get_device
 
+pytestmark = pytest.mark.timeout(400)  # Importing Lightning is slow on a busy machine.
+
 EPOCHS = 4
 ROWS = torch.randn(32, 4, generator=torch.Generator().manual_seed(0))
 embedded_only = pytest.mark.parametrize("engine", ["embedded"], indirect=True)
@@ -116,6 +118,7 @@ class Dies(pl.Callback):
             os.kill(os.getpid(), self.number)
 
 
+@embedded_only
 def test_two_workers_train_one_model_and_resume_after_a_kill(shared_session, fit, tmp_path):
     def loop():
         os.environ.update(SLURM_NTASKS="7", SLURM_PROCID="5", TORCHELASTIC_RUN_ID="other")

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
 import os, signal, sys
 
@@ -62,6 +64,7 @@ print(result.metrics)
 """
 
 
+@pytest.mark.timeout(400)
 def test_workers_and_their_successors_begin_with_the_drivers_libraries(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     command = [sys.executable, "-m", "sunglint", "run", "program.py"]

@@ -134,6 +134,8 @@ def _leave_sigterm_alone(connector: Any) -> None:
 class ShardsOnWorkers(WorkerStrategy):
     """Lightning's FSDPStrategy, with the same arguments, on the workers' GPUs or CPUs."""
 
+    broadcast: Any
+
     def _setup_model(self, model: torch.nn.Module) -> Any:
         if self.root_device.type != "cpu":
             return super()._setup_model(model)
@@ -157,11 +159,11 @@ class ShardsOnWorkers(WorkerStrategy):
         """Lightning has all ranks read rank 0's path, but a download is only on its own node."""
         first = self.broadcast(checkpoint_path)
         path = first if os.path.exists(first) else checkpoint_path
-        vars(self)["broadcast"] = lambda value, src=0: value
+        self.broadcast = lambda value, src=0: value
         try:
             return super().load_checkpoint(path, *args, **kwargs)
         finally:
-            del vars(self)["broadcast"]
+            del self.broadcast
 
     def _fsdp_arguments(self) -> dict[str, Any]:
         """Lightning names the device by its index, and a CPU has none."""
