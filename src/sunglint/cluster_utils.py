@@ -58,6 +58,7 @@ class Cluster:
 
     @property
     def address(self) -> str | None:
+        """What to give `init` to join this cluster; None while it has no head."""
         return None if self._cluster is None else self._cluster.address
 
     gcs_address = address

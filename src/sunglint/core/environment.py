@@ -28,15 +28,19 @@ class RuntimeEnv(dict[str, Any]):
         parse_environment(self)
 
     def to_dict(self) -> dict[str, Any]:
+        """A shallow copy, as a plain dict."""
         return dict(self)
 
     def env_vars(self) -> dict[str, str]:
+        """A copy of the variables to set; empty if there are none."""
         return dict(self.get("env_vars", {}))
 
     def working_dir(self) -> str | None:
+        """The folder as it was given, or None."""
         return self.get("working_dir")
 
     def py_modules(self) -> list[Any]:
+        """The modules as they were given; empty if there are none."""
         return list(self.get("py_modules", []))
 
 

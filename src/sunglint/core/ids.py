@@ -10,12 +10,15 @@ class BaseID:
         self._hex = hex_id
 
     def hex(self) -> str:
+        """The id as the state API and the command line show it."""
         return self._hex
 
     def binary(self) -> bytes:
+        """The bytes that `hex()` spells."""
         return bytes.fromhex(self._hex)
 
     def is_nil(self) -> bool:
+        """Whether this id is empty, and so names nothing."""
         return not self._hex
 
     def __eq__(self, other: object) -> bool:

@@ -26,10 +26,12 @@ class PlacementGroup:
 
     @property
     def bundle_specs(self) -> list[dict[str, float]]:
+        """A copy of each bundle's resources, by bundle index."""
         return [dict(bundle) for bundle in self._bundles]
 
     @property
     def bundle_count(self) -> int:
+        """How many bundles were asked for, whether or not they are reserved yet."""
         return len(self._bundles)
 
     def ready(self) -> ObjectRef[PlacementGroup]:

@@ -22,6 +22,7 @@ class ObjectRef(Generic[T_co]):
     __slots__ = ()
 
     def hex(self) -> str:
+        """The object's id as text."""
         raise NotImplementedError
 
     def task_id(self) -> TaskID:
@@ -33,6 +34,7 @@ class ObjectRef(Generic[T_co]):
         raise NotImplementedError
 
     def binary(self) -> bytes:
+        """The bytes that `hex()` spells. Holding them does not keep the object alive."""
         return bytes.fromhex(self.hex())
 
     def as_future(self) -> asyncio.Future[T_co]:

@@ -58,35 +58,45 @@ class BlockAccessor:
 
     @classmethod
     def for_block(cls, block: DataBatch) -> BlockAccessor:
+        """Wrap an Arrow table, a pandas DataFrame or a dict of arrays."""
         return cls(batches.to_block(block))
 
     @staticmethod
     def batch_to_block(batch: DataBatch) -> Block:
+        """Convert a batch of any format to an Arrow table."""
         return batches.to_block(batch)
 
     def num_rows(self) -> int:
+        """The block's length."""
         return int(self._block.num_rows)
 
     def size_bytes(self) -> int:
+        """The size of the block's values in memory, as Arrow counts it."""
         return int(self._block.nbytes)
 
     def schema(self) -> pa.Schema:
+        """Arrow's own schema, and not the `Schema` that a dataset gives."""
         return self._block.schema
 
     def column_names(self) -> list[str]:
+        """In the block's order."""
         return list(self._block.column_names)
 
     def get_metadata(self, input_files: Sequence[str] | None = None) -> BlockMetadata:
+        """The block's rows and bytes, with the files that the caller says it came from."""
         return BlockMetadata(self.num_rows(), self.size_bytes(), None, input_files)
 
     def slice(self, start: int, end: int, copy: bool = False) -> Block:
+        """The rows from `start` up to `end`. Without `copy`, they share the block's memory."""
         part = self._block[start:end]
         return compact(part) if copy else part
 
     def take(self, indices: Sequence[int]) -> Block:
+        """The rows at these positions, in the order given."""
         return self._block.take(np.asarray(indices, np.int64))
 
     def select(self, columns: Sequence[str]) -> Block:
+        """Only these columns, in the order given. An unknown name is a ValueError."""
         return pa.table({name: self._column(name) for name in columns})
 
     def iter_rows(self, public_row_format: bool = True) -> Iterator[Mapping[str, Any]]:
@@ -95,12 +105,15 @@ class BlockAccessor:
             yield from batches.to_rows(part)
 
     def to_arrow(self) -> pa.Table:
+        """The block itself, with no copy."""
         return self._block
 
     def to_block(self) -> Block:
+        """The same as `to_arrow()`."""
         return self._block
 
     def to_pandas(self) -> Any:
+        """A DataFrame, with Arrow dtypes unless the current DataContext turns them off."""
         return self.to_batch_format("pandas")
 
     def to_numpy(self, columns: str | Sequence[str] | None = None) -> Any:
@@ -111,23 +124,29 @@ class BlockAccessor:
         return {name: self.to_numpy(name) for name in names}
 
     def to_batch_format(self, batch_format: str | None) -> DataBatch:
+        """The block as `map_batches` would hand it to a function with this `batch_format`."""
         arrow_dtypes = DataContext.get_current().enable_arrow_backed_pandas_conversion
         return batches.to_batch(self._block, batches.parse_format(batch_format), arrow_dtypes)
 
     def count(self, on: str, ignore_nulls: bool = False) -> int:
+        """How many values the column `on` has. Nulls count unless `ignore_nulls`."""
         column = self._column(on)
         return int(len(column) - (column.null_count if ignore_nulls else 0))
 
     def sum(self, on: str, ignore_nulls: bool = True) -> Any:
+        """The column's total. None if it has no values, or has a null that is not ignored."""
         return pc.sum(self._column(on), skip_nulls=ignore_nulls).as_py()
 
     def min(self, on: str, ignore_nulls: bool = True) -> Any:
+        """The column's least value. None if it has no values, or has a null that is not ignored."""
         return pc.min(self._column(on), skip_nulls=ignore_nulls).as_py()
 
     def max(self, on: str, ignore_nulls: bool = True) -> Any:
+        """The column's greatest value. None if it has no values, or has a null that is not ignored."""
         return pc.max(self._column(on), skip_nulls=ignore_nulls).as_py()
 
     def mean(self, on: str, ignore_nulls: bool = True) -> Any:
+        """The column's average. None if it has no values, or has a null that is not ignored."""
         return pc.mean(self._column(on), skip_nulls=ignore_nulls).as_py()
 
     def _column(self, name: str) -> pa.ChunkedArray:

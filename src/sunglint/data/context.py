@@ -47,9 +47,11 @@ class ExecutionResources(_Settings):
         object_store_memory: float | None = None,
         memory: float | None = None,
     ) -> ExecutionResources:
+        """Upper bounds, for `resource_limits`. What is left out has no limit."""
         return cls(cpu, gpu, object_store_memory, memory)
 
     def copy(self, **changes: float | None) -> ExecutionResources:
+        """The same amounts, but for those that are named."""
         return dataclasses.replace(self, **changes)
 
 
@@ -114,6 +116,7 @@ class DataContext(_Settings):
         return DataContext._current
 
     def copy(self) -> DataContext:
+        """A deep copy, so a change to its `execution_options` leaves the original alone."""
         return copy.deepcopy(self)
 
     def _checked(self) -> DataContext:

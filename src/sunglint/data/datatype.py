@@ -35,7 +35,11 @@ _FROM_PYTHON: dict[type, pa.DataType] = {
 
 
 def _named(arrow_type: pa.DataType) -> staticmethod[[], DataType]:
-    return staticmethod(lambda: DataType(arrow_type))
+    def make() -> DataType:
+        return DataType(arrow_type)
+
+    make.__doc__ = f"Arrow's type {arrow_type}."
+    return staticmethod(make)
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,34 +74,42 @@ class DataType:
 
     @classmethod
     def from_arrow(cls, arrow_type: pa.DataType) -> DataType:
+        """Wrap any Arrow type, for those that have no method here."""
         return cls(arrow_type)
 
     @classmethod
     def from_numpy(cls, numpy_dtype: Any) -> DataType:
+        """Wrap whatever `numpy.dtype` accepts, such as "float16"."""
         return cls(np.dtype(numpy_dtype))
 
     @classmethod
     def list(cls, value_type: DataType) -> DataType:
+        """Lists of any length, with 32-bit offsets."""
         return cls(pa.list_(value_type.to_arrow_dtype()))
 
     @classmethod
     def large_list(cls, value_type: DataType) -> DataType:
+        """Lists of any length, with 64-bit offsets."""
         return cls(pa.large_list(value_type.to_arrow_dtype()))
 
     @classmethod
     def fixed_size_list(cls, value_type: DataType, list_size: int) -> DataType:
+        """Lists that all have `list_size` items."""
         return cls(pa.list_(value_type.to_arrow_dtype(), list_size))
 
     @classmethod
     def struct(cls, fields: Sequence[tuple[str, DataType]]) -> DataType:
+        """Records with these (name, type) fields, in this order."""
         return cls(pa.struct([(name, each.to_arrow_dtype()) for name, each in fields]))
 
     @classmethod
     def map(cls, key_type: DataType, value_type: DataType) -> DataType:
+        """Arrow's map: each value is a list of (key, value) pairs."""
         return cls(pa.map_(key_type.to_arrow_dtype(), value_type.to_arrow_dtype()))
 
     @classmethod
     def tensor(cls, shape: Sequence[int], dtype: DataType) -> DataType:
+        """Arrays that all have this shape, as Arrow's `fixed_shape_tensor`."""
         return cls(pa.fixed_shape_tensor(dtype.to_arrow_dtype(), shape))
 
     @classmethod
@@ -111,12 +123,15 @@ class DataType:
         return cls(make(unit, tz))
 
     def is_arrow_type(self) -> builtins.bool:
+        """Whether it was made from an Arrow type, as those from the named methods are."""
         return isinstance(self._physical_dtype, pa.DataType)
 
     def is_numpy_type(self) -> builtins.bool:
+        """Whether it was made from a NumPy dtype."""
         return isinstance(self._physical_dtype, np.dtype)
 
     def is_python_type(self) -> builtins.bool:
+        """Whether it was made from a class, as in `DataType(int)`."""
         return isinstance(self._physical_dtype, type)
 
     def to_arrow_dtype(self) -> pa.DataType:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class DeploymentID:
+    """Names a deployment. A name alone is unique only within its application."""
+
     name: str
     app_name: str = "default"
 
@@ -19,6 +21,8 @@ class DeploymentID:
 
 @dataclass(frozen=True)
 class ReplicaID:
+    """Names one replica of a deployment."""
+
     unique_id: str
     deployment_id: DeploymentID
 

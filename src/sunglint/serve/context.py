@@ -26,14 +26,17 @@ class ReplicaContext:
 
     @property
     def app_name(self) -> str:
+        """The application's name, as it was given to `serve.run` or in the config file."""
         return self.replica_id.deployment_id.app_name
 
     @property
     def deployment(self) -> str:
+        """The deployment's name within its application."""
         return self.replica_id.deployment_id.name
 
     @property
     def replica_tag(self) -> str:
+        """The id that marks this replica's log lines and metrics."""
         return self.replica_id.unique_id
 
 

@@ -18,6 +18,7 @@ class RayServeException(RayError):
 
     @property
     def message(self) -> str:
+        """The same as `str(error)`."""
         return str(self)
 
 

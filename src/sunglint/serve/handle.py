@@ -45,6 +45,7 @@ class _Response:
 
     @property
     def request_id(self) -> str:
+        """The id under which the call is logged. Calls that a request makes share its id."""
         return self._call.request.request_id
 
     def cancel(self) -> None:
@@ -55,6 +56,7 @@ class _Response:
         self._call.cancel()
 
     def cancelled(self) -> bool:
+        """Whether the call has been cancelled. It does not wait."""
         return self._call.was_cancelled
 
     def __repr__(self) -> str:
@@ -140,6 +142,7 @@ class DeploymentResponseGenerator(_Response, Generic[_T]):
         return value
 
     def result(self, *, timeout_s: float | None = None) -> NoReturn:
+        """Always a TypeError, since a stream has no one result. Iterate over it."""
         raise TypeError("A call with stream=True has no one result. Iterate over it with `for`.")
 
     def __await__(self) -> NoReturn:
@@ -165,15 +168,18 @@ class DeploymentHandle(Generic[_T]):
 
     @property
     def deployment_name(self) -> str:
+        """The deployment that the calls go to."""
         assert self._destination.deployment is not None
         return self._destination.deployment
 
     @property
     def app_name(self) -> str:
+        """The application that the calls go to."""
         return self._destination.app
 
     @property
     def deployment_id(self) -> DeploymentID:
+        """Both of those names, as one value that can be a key."""
         return DeploymentID(self.deployment_name, self.app_name)
 
     def options(

@@ -24,6 +24,8 @@ __all__ = [
 
 
 class ApplicationStatus(str, Enum):
+    """How far an application's latest deploy has come, and whether it is well."""
+
     NOT_STARTED = "NOT_STARTED"
     DEPLOYING = "DEPLOYING"
     DEPLOY_FAILED = "DEPLOY_FAILED"
@@ -33,6 +35,8 @@ class ApplicationStatus(str, Enum):
 
 
 class DeploymentStatus(str, Enum):
+    """Whether a deployment has the replicas that it should, and what it is doing if not."""
+
     UPDATING = "UPDATING"
     HEALTHY = "HEALTHY"
     UNHEALTHY = "UNHEALTHY"
@@ -42,6 +46,8 @@ class DeploymentStatus(str, Enum):
 
 
 class DeploymentStatusTrigger(str, Enum):
+    """What brought a deployment to its present status."""
+
     UNSPECIFIED = "UNSPECIFIED"
     CONFIG_UPDATE_STARTED = "CONFIG_UPDATE_STARTED"
     CONFIG_UPDATE_COMPLETED = "CONFIG_UPDATE_COMPLETED"
@@ -56,6 +62,8 @@ class DeploymentStatusTrigger(str, Enum):
 
 
 class ReplicaState(str, Enum):
+    """A replica's stage of life. These are the keys of `replica_states`."""
+
     STARTING = "STARTING"
     UPDATING = "UPDATING"
     RECOVERING = "RECOVERING"
@@ -66,6 +74,8 @@ class ReplicaState(str, Enum):
 
 
 class ProxyStatus(str, Enum):
+    """The state of one machine's HTTP ingress."""
+
     STARTING = "STARTING"
     HEALTHY = "HEALTHY"
     UNHEALTHY = "UNHEALTHY"
@@ -75,6 +85,8 @@ class ProxyStatus(str, Enum):
 
 @dataclass
 class DeploymentStatusOverview:
+    """One deployment in `serve.status()`. `message` has the reason for any trouble."""
+
     status: DeploymentStatus
     status_trigger: DeploymentStatusTrigger
     replica_states: dict[str, int]
@@ -84,6 +96,8 @@ class DeploymentStatusOverview:
 
 @dataclass
 class ApplicationStatusOverview:
+    """One application in `serve.status()`, with its deployments by name."""
+
     status: ApplicationStatus
     message: str
     last_deployed_time_s: float
@@ -92,6 +106,8 @@ class ApplicationStatusOverview:
 
 @dataclass
 class ServeStatus:
+    """A snapshot of all of Serve. It is empty if Serve is not running."""
+
     proxies: dict[str, ProxyStatus] = field(default_factory=dict)
     """Each HTTP ingress, by the id of its node."""
     applications: dict[str, ApplicationStatusOverview] = field(default_factory=dict)

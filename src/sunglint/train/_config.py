@@ -138,14 +138,17 @@ class ScalingConfig:
 
     @property
     def num_cpus_per_worker(self) -> float:
+        """The CPUs that each worker reserves, once defaults are applied."""
         return self._resources().get("CPU", 0)
 
     @property
     def num_gpus_per_worker(self) -> float:
+        """The GPUs that each worker reserves: 0 without `use_gpu`, and by default 1 with it."""
         return self._resources().get("GPU", 0)
 
     @property
     def num_tpus_per_worker(self) -> float:
+        """The amount of "TPU" in `resources_per_worker`. TPUs are not otherwise supported."""
         return self._resources().get("TPU", 0)
 
     def _check_resources(self, amounts: dict[str, float]) -> None:

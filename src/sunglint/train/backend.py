@@ -39,6 +39,7 @@ class BackendConfig:
 
     @property
     def backend_cls(self) -> type[Backend]:
+        """The Backend that sets the framework up. Override this to name your own."""
         return Backend
 
     @property

@@ -104,6 +104,7 @@ class Counter(Metric):
         super().__init__("counter", name, description, tag_keys)
 
     def inc(self, value: float = 1.0, tags: Mapping[str, str] | None = None) -> None:
+        """Add `value`, which must be finite and above 0. `tags` go over the default tags."""
         if not 0 < _number(value) < math.inf:
             raise ValueError(f"A counter rises by a finite value above 0, not by {value}.")
         self._measure(value, tags)
@@ -148,6 +149,7 @@ class Histogram(Metric):
         return {**super().info, "boundaries": self.boundaries}
 
     def observe(self, value: float, tags: Mapping[str, str] | None = None) -> None:
+        """Count `value` in its bucket. NaN is refused. `tags` go over the default tags."""
         if math.isnan(_number(value)):
             raise ValueError("A histogram cannot observe NaN: its sum would be NaN for good.")
         self._measure(value, tags)

@@ -44,15 +44,19 @@ class Queue:
         return self.size()
 
     def size(self) -> int:
+        """How many items there are. It asks the actor, so others may have changed it since."""
         return int(objects.get(self._live_actor().size.remote()))
 
     def qsize(self) -> int:
+        """The same as `size()`."""
         return self.size()
 
     def empty(self) -> bool:
+        """Whether it had no items when it was asked."""
         return self.size() == 0
 
     def full(self) -> bool:
+        """Whether it had `maxsize` items when it was asked. One with no limit is never full."""
         return 0 < self.maxsize <= self.size()
 
     def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
@@ -63,6 +67,7 @@ class Queue:
         self._check_stored(stored)
 
     async def put_async(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
+        """Like `put`, but the event loop goes on while it waits."""
         call = self._live_actor().put.remote(item, _patience(block, timeout))
         with _withdrawn_if_interrupted(call):
             stored = await call
@@ -75,14 +80,17 @@ class Queue:
             return _only_item(objects.get(call))
 
     async def get_async(self, block: bool = True, timeout: float | None = None) -> Any:
+        """Like `get`, but the event loop goes on while it waits."""
         call = self._live_actor().get.remote(_patience(block, timeout))
         with _withdrawn_if_interrupted(call):
             return _only_item(await call)
 
     def put_nowait(self, item: Any) -> None:
+        """Add an item, or raise Full at once."""
         self.put(item, block=False)
 
     def get_nowait(self) -> Any:
+        """Take the oldest item, or raise Empty at once."""
         return self.get(block=False)
 
     def put_nowait_batch(self, items: Iterable[Any]) -> None:

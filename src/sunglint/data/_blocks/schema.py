@@ -13,10 +13,12 @@ class Schema:
 
     @property
     def names(self) -> list[str]:
+        """The columns' names, in order."""
         return list(self.base_schema.names)
 
     @property
     def types(self) -> list[pa.DataType]:
+        """The columns' Arrow types, in the order of `names`."""
         return list(self.base_schema.types)
 
     def __eq__(self, other: object) -> bool:

@@ -28,6 +28,8 @@ _RAY_RULE_NAMES = {
 
 
 class AggregationFunction(str, Enum):
+    """How the load within `look_back_period_s` becomes one number."""
+
     MEAN = "mean"
     MAX = "max"
     MIN = "min"
@@ -78,6 +80,7 @@ class AutoscalingPolicy:
 
     @classmethod
     def of(cls, value: Any, name: str = "policy") -> AutoscalingPolicy:
+        """The policy itself, or one made from a dict. An error calls the value `name`."""
         if isinstance(value, AutoscalingPolicy):
             return value
         if isinstance(value, Mapping):
@@ -88,12 +91,15 @@ class AutoscalingPolicy:
         )
 
     def is_default_policy_function(self) -> bool:
+        """Whether no policy is named, so that Sunglint's own rule applies."""
         return self.policy_function is None
 
     def is_ray_rule(self) -> bool:
+        """Whether it names Ray's default policy, which Sunglint follows without Ray."""
         return (self.policy_function or "").replace(":", ".") in _RAY_RULE_NAMES
 
     def is_custom(self) -> bool:
+        """Whether it is the user's code, which runs in a process of its own."""
         return not self.is_default_policy_function() and not self.is_ray_rule()
 
     def get_policy(self) -> Callable[..., Any]:
@@ -112,6 +118,7 @@ class AutoscalingPolicy:
         return policy
 
     def model_dump(self) -> dict[str, Any]:
+        """The policy as a config file would give it: by name, with its arguments."""
         return {"policy_function": self.policy_function, "policy_kwargs": dict(self.policy_kwargs)}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -224,12 +231,15 @@ class AutoscalingConfig:
         return {name: plain[name] for name in (self._given() if exclude_unset else _OPTIONS)}
 
     def get_upscaling_factor(self) -> float:
+        """The factor in force for a step up, under whichever of its names it was set."""
         return self.upscaling_factor or self.upscale_smoothing_factor or self.smoothing_factor
 
     def get_downscaling_factor(self) -> float:
+        """The factor in force for a step down, under whichever of its names it was set."""
         return self.downscaling_factor or self.downscale_smoothing_factor or self.smoothing_factor
 
     def get_target_ongoing_requests(self) -> float:
+        """The same as the attribute `target_ongoing_requests`."""
         return self.target_ongoing_requests
 
     def _given(self) -> dict[str, Any]:

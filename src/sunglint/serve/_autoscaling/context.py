@@ -65,6 +65,7 @@ class AutoscalingContext:
 
     @property
     def total_running_requests(self) -> float:
+        """The part of `total_num_requests` that is not queued at callers."""
         return max(0.0, self.total_num_requests - self.total_queued_requests)
 
     @cached_property

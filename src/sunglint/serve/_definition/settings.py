@@ -31,12 +31,16 @@ _RECORD_ATTRIBUTES = (*vars(logging.makeLogRecord({})), "asctime", "message")
 
 
 class ProxyLocation(str, Enum):
+    """Which machines get an HTTP ingress."""
+
     Disabled = "Disabled"
     HeadOnly = "HeadOnly"
     EveryNode = "EveryNode"
 
 
 class EncodingType(str, Enum):
+    """Whether a log file has lines of text, or a JSON object on each line."""
+
     TEXT = "TEXT"
     JSON = "JSON"
 
@@ -83,6 +87,7 @@ class Settings:
         return cls(**{str(key): each for key, each in value.items()})
 
     def model_dump(self) -> dict[str, Any]:
+        """Every setting by name, defaults included."""
         return asdict(self)
 
 

@@ -49,6 +49,8 @@ class Worker(NamedTuple):
 
 
 class WorkerGroup:
+    """The workers of one attempt, as a backend or a callback is given them."""
+
     in_driver = False
 
     def __init__(self, shape: GroupShape, reservation: Reservation | None = None) -> None:
@@ -75,16 +77,19 @@ class WorkerGroup:
     def execute_async(
         self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> list[ObjectRef[Any]]:
+        """Start `fn` in every worker, and return the refs in rank order."""
         return [self.execute_single_async(rank, fn, *args, **kwargs) for rank in range(len(self))]
 
     def execute_single(
         self, rank: int, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
+        """Run `fn` in the worker of this world rank, and return its result."""
         return self._gather({self.execute_single_async(rank, fn, *args, **kwargs): rank})[0]
 
     def execute_single_async(
         self, rank: int, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> ObjectRef[Any]:
+        """Start `fn` in the worker of this world rank, even while its loop runs."""
         self._check_rank(rank)
         worker = self.workers[rank]
         if self.loops and not self.wait([self.loops[rank]], timeout=0):
@@ -109,6 +114,7 @@ class WorkerGroup:
         return [worker._actor_id.hex() for worker in self.workers]
 
     def get_resources_per_worker(self) -> dict[str, float]:
+        """What each worker reserves, such as {"CPU": 1}."""
         return dict(self.shape.resources)
 
     def wait(
@@ -118,6 +124,7 @@ class WorkerGroup:
         return objects.wait(refs, num_returns=count, timeout=timeout)[0]
 
     def get(self, ref: ObjectRef[Any]) -> Any:
+        """Wait for one call to a worker, and return its result or raise its own error."""
         return objects.get(ref)
 
     def gather(self, refs: Sequence[ObjectRef[Any]]) -> list[Any]:

@@ -23,10 +23,12 @@ class PreemptionInfo:
 
     @property
     def preempted_node_ids(self) -> list[str]:
+        """The nodes that are about to go, sorted."""
         return sorted(self.preempted_node_to_ranks)
 
     @property
     def preempted_ranks(self) -> list[int]:
+        """The world ranks on those nodes, in rising order."""
         return sorted(rank for ranks in self.preempted_node_to_ranks.values() for rank in ranks)
 
     def __str__(self) -> str:

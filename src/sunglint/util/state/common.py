@@ -37,12 +37,15 @@ class StateSchema:
 
     @classmethod
     def list_columns(cls, detail: bool = True) -> list[str]:
+        """The names of the columns. With `detail=False`, only those that every list has."""
         return [column.name for column in cls._resource.columns(detail)]
 
     def get(self, column: str, default: Any = None) -> Any:
+        """A column's value, or `default` if there is no such column."""
         return getattr(self, column, default)
 
     def asdict(self) -> dict[str, Any]:
+        """A deep copy of every column, with None for detail that was not asked for."""
         return dict.fromkeys(self.list_columns()) | copy.deepcopy(self.__dict__)
 
     def __getitem__(self, column: str) -> Any:
@@ -77,34 +80,50 @@ class TaskState(StateSchema):
 
 
 class ActorState(StateSchema):
+    """One actor, over all of its restarts."""
+
     _resource = resources.ACTORS
 
 
 class JobState(StateSchema):
+    """One driver's time in the session."""
+
     _resource = resources.JOBS
 
 
 class NodeState(StateSchema):
+    """One node, living or dead, with its resources and labels."""
+
     _resource = resources.NODES
 
 
 class WorkerState(StateSchema):
+    """One worker process, and how it ended if it has."""
+
     _resource = resources.WORKERS
 
 
 class PlacementGroupState(StateSchema):
+    """One placement group, also after its removal."""
+
     _resource = resources.PLACEMENT_GROUPS
 
 
 class ObjectState(StateSchema):
+    """One object that is alive now. Only the embedded engine lists them."""
+
     _resource = resources.OBJECTS
 
 
 class RuntimeEnvState(StateSchema):
+    """One `runtime_env` that was used, without its variables' values."""
+
     _resource = resources.RUNTIME_ENVS
 
 
 class ClusterEventState(StateSchema):
+    """The start or end of a node or a job, or the exit of a worker."""
+
     _resource = resources.CLUSTER_EVENTS
 
 
