@@ -134,19 +134,19 @@ class BlockAccessor:
         return int(len(column) - (column.null_count if ignore_nulls else 0))
 
     def sum(self, on: str, ignore_nulls: bool = True) -> Any:
-        """The column's total. None if it has no values, or has a null that is not ignored."""
+        """The column's total. None if it has no values, or a null that is not ignored."""
         return pc.sum(self._column(on), skip_nulls=ignore_nulls).as_py()
 
     def min(self, on: str, ignore_nulls: bool = True) -> Any:
-        """The column's least value. None if it has no values, or has a null that is not ignored."""
+        """The column's least value. None if it has no values, or a null that is not ignored."""
         return pc.min(self._column(on), skip_nulls=ignore_nulls).as_py()
 
     def max(self, on: str, ignore_nulls: bool = True) -> Any:
-        """The column's greatest value. None if it has no values, or has a null that is not ignored."""
+        """The column's highest value. None if it has no values, or a null that is not ignored."""
         return pc.max(self._column(on), skip_nulls=ignore_nulls).as_py()
 
     def mean(self, on: str, ignore_nulls: bool = True) -> Any:
-        """The column's average. None if it has no values, or has a null that is not ignored."""
+        """The column's average. None if it has no values, or a null that is not ignored."""
         return pc.mean(self._column(on), skip_nulls=ignore_nulls).as_py()
 
     def _column(self, name: str) -> pa.ChunkedArray:

@@ -47,7 +47,7 @@ class ExecutionResources(_Settings):
         object_store_memory: float | None = None,
         memory: float | None = None,
     ) -> ExecutionResources:
-        """Upper bounds, for `resource_limits`. What is left out has no limit."""
+        """Upper bounds, for `resource_limits`. What is left out keeps its default."""
         return cls(cpu, gpu, object_store_memory, memory)
 
     def copy(self, **changes: float | None) -> ExecutionResources:

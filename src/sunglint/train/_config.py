@@ -148,7 +148,7 @@ class ScalingConfig:
 
     @property
     def num_tpus_per_worker(self) -> float:
-        """The amount of "TPU" in `resources_per_worker`. TPUs are not otherwise supported."""
+        """Always 0, since TPUs are refused."""
         return self._resources().get("TPU", 0)
 
     def _check_resources(self, amounts: dict[str, float]) -> None:

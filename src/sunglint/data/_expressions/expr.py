@@ -62,14 +62,20 @@ def _comparison(symbol: str, name: str) -> Callable[[Expr, Any], Expr]:
 
 
 def _unary(
-    name: str, kernel: Callable[..., Values], can_fail: bool = False
+    name: str, kernel: Callable[..., Values], doc: str, can_fail: bool = False
 ) -> Callable[[Expr], Expr]:
     function = Function(name, kernel, can_fail)
-    return lambda self: function(self)
+
+    def method(self: Expr) -> Expr:
+        return function(self)
+
+    method.__doc__ = doc
+    return method
 
 
 def _of_floats(name: str) -> Callable[[Expr], Expr]:
-    return _unary(name, lambda values: pc.call_function(name, [kernels.as_float(values)]))
+    doc = f"`pyarrow.compute.{name}` of each value, with integers taken as floats."
+    return _unary(name, lambda values: pc.call_function(name, [kernels.as_float(values)]), doc)
 
 
 class Expr:
@@ -92,7 +98,7 @@ class Expr:
     __mod__, __rmod__ = _binary("%", kernels.modulo, can_fail=True)
     __and__, __rand__ = _binary("&", kernels.logic("and_kleene"))
     __or__, __ror__ = _binary("|", kernels.logic("or_kleene"))
-    __invert__ = _unary("~", kernels.logic("invert"))
+    __invert__ = _unary("~", kernels.logic("invert"), "Logical not. A null stays null.")
 
     __eq__ = _comparison("==", "equal")  # type: ignore[assignment]
     __ne__ = _comparison("!=", "not_equal")  # type: ignore[assignment]
@@ -101,16 +107,20 @@ class Expr:
     __gt__ = _comparison(">", "greater")
     __ge__ = _comparison(">=", "greater_equal")
 
-    is_null = _unary("is_null", pc.is_null)
-    is_not_null = _unary("is_not_null", pc.is_valid)
-    is_nan = _unary("is_nan", pc.is_nan)
-    is_finite = _unary("is_finite", pc.is_finite)
-    is_inf = _unary("is_inf", pc.is_inf)
+    is_null = _unary("is_null", pc.is_null, "Whether the value is missing. NaN is not.")
+    is_not_null = _unary("is_not_null", pc.is_valid, "Whether there is a value, even NaN.")
+    is_nan = _unary("is_nan", pc.is_nan, "Whether the value is NaN. A null gives null.")
+    is_finite = _unary("is_finite", pc.is_finite, "False for NaN and infinity; null for null.")
+    is_inf = _unary("is_inf", pc.is_inf, "True for infinity of either sign; null for null.")
 
-    negate = __neg__ = _unary("negate", pc.negate_checked, can_fail=True)
-    abs = __abs__ = _unary("abs", pc.abs_checked, can_fail=True)
-    sign = _unary("sign", pc.sign)
-    round = _unary("round", pc.round)
+    negate = __neg__ = _unary(
+        "negate", pc.negate_checked, "Minus the value. Overflow is an error.", can_fail=True
+    )
+    abs = __abs__ = _unary(
+        "abs", pc.abs_checked, "The magnitude. Overflow is an error.", can_fail=True
+    )
+    sign = _unary("sign", pc.sign, "-1, 0 or 1. NaN stays NaN.")
+    round = _unary("round", pc.round, "The nearest whole number. A half goes to the even one.")
     ceil, floor, trunc = map(_of_floats, ("ceil", "floor", "trunc"))
     ln, log10, log2, exp = map(_of_floats, ("ln", "log10", "log2", "exp"))
     sin, cos, tan = map(_of_floats, ("sin", "cos", "tan"))
