@@ -177,6 +177,45 @@ def test_an_error_names_the_part_that_failed(expression, column, error, message)
         values(expression, column)
 
 
+@cases(
+    (x.is_in([]), ["a", None], [False, False]),
+    (x.not_in([None]), ["a", None], [True, False]),
+    (x.is_in([2**64 - 1, 4]), UNSIGNED, [True, False]),
+    (x.is_in(UNSIGNED), UNSIGNED, [True, True]),
+    (parse(f"x in [{2**64 - 1}]"), UNSIGNED, [True, False]),
+    (x.is_in(pd.Series([1, None], dtype="Int64")), [1, 2, None], [True, False, True]),
+    (x == pd.NaT, [NOON], [None]),
+    (x == np.datetime64("2024-02-29"), [NOON.date()], [True]),
+    (x > np.datetime64("2024-02-29T12:40"), [NOON], [True]),
+    (x + np.timedelta64(1, "D"), [NOON], [NOON + datetime.timedelta(1)]),
+)
+def test_a_constant_may_be_empty_huge_missing_or_in_any_unit(expression, columns, expected):
+    assert values(expression, *columns) == expected
+
+
+@pytest.mark.parametrize("zone", [None, "Europe/Paris"])
+def test_a_pandas_time_keeps_its_nanoseconds(zone):
+    early, late = (pd.Timestamp(NOON, tz=zone) + pd.Timedelta(ns, "ns") for ns in (0, 1))
+    column = pa.array([early, late], pa.timestamp("ns", zone))
+    for condition in (x == late, x.is_in([late]), x.is_in(column[1:]), x - (late - early) == early):
+        assert values(condition, column) == [False, True]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [x.str.replace("", "-"), *map(x.str.split_regex, ["", r"\s*", r"\b", "^", ",|$", "(?m)$"])],
+    ids=repr,
+)
+def test_a_pattern_that_matches_nothing_is_refused_rather_than_followed_for_ever(expression):
+    with pytest.raises(ValueError, match=r"must not be empty|at least one character"):
+        values(expression, ["a b"])
+
+
+def test_a_namespace_is_not_an_endless_sequence():
+    with pytest.raises(TypeError, match="not iterable"):
+        iter(x.list)
+
+
 def test_an_empty_numpy_array_is_not_held_to_its_type():
     assert values(x.str.upper() == "A", np.array([])) == []
 

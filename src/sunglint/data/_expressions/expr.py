@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from sunglint.core.spelling import suggestion
 from sunglint.data._expressions import kernels
+from sunglint.data._expressions.constants import to_scalar
 from sunglint.data._expressions.kernels import Values
 from sunglint.data.datatype import DataType
 
@@ -292,17 +292,7 @@ def as_expr(value: Any) -> Expr:
         raise TypeError(f"{value!r} must be a column by itself: with_column('bytes', {value!r}).")
     if isinstance(value, Expr):
         return value.operands[0] if isinstance(value, Alias) else value
-    if isinstance(value, pa.Scalar):
-        return Literal(value)
-    try:
-        if isinstance(value, np.generic):
-            return Literal(pa.array([value])[0])
-        is_huge = isinstance(value, int) and value >= 2**63
-        return Literal(pa.scalar(value, pa.uint64() if is_huge else None))
-    except (pa.ArrowException, OverflowError) as error:
-        raise TypeError(
-            f"{reprlib.repr(value)} cannot be a constant in an expression: {error}"
-        ) from None
+    return Literal(to_scalar(value))
 
 
 def _choices(values: Any) -> Expr:
@@ -315,7 +305,7 @@ def _choices(values: Any) -> Expr:
         return values
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         return as_expr([values])
-    return as_expr([each.as_py() if isinstance(each, pa.Scalar) else each for each in values])
+    return as_expr(list(values))
 
 
 def column_name(name: Any) -> str:

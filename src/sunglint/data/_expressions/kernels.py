@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -135,6 +136,8 @@ def is_in(values: Values, choices: Values) -> Values:
         choices = choices.values if listed else pa.repeat(choices, 1)
     if _is_null(values):
         values = values.cast(choices.type)
+    elif _is_null(choices):
+        choices = pa.nulls(len(choices), values.type)
     if _mixes_signs(values, choices):
         values, choices = values.cast(pa.decimal128(20)), choices.cast(pa.decimal128(20))
     if pa.types.is_floating(values.type) and _is_integer(choices):
@@ -154,6 +157,31 @@ def _canonical(floats: Values) -> Values:
 
 def not_in(values: Values, choices: Values) -> Values:
     return pc.invert(is_in(values, choices))
+
+
+def replace_substring(texts: Values, pattern: str, *args: Any, **options: Any) -> Values:
+    if not pattern:  # Arrow would find it again and again, until memory ran out.
+        raise ValueError("The text to replace must not be empty.")
+    return pc.replace_substring(texts, pattern, *args, **options)
+
+
+def split_pattern_regex(texts: Values, pattern: str, **options: Any) -> Values:
+    if _can_match_nothing(pattern):  # Arrow would split there until memory ran out.
+        raise ValueError("A separator must match at least one character. Write + for *, say.")
+    return pc.split_pattern_regex(texts, pattern, **options)
+
+
+@functools.lru_cache(64)
+def _can_match_nothing(pattern: str | bytes) -> bool:
+    """Whether it can at the start of a text. Its anchors tell only these four starts apart."""
+    text = pattern.decode("latin-1") if isinstance(pattern, bytes) else pattern
+    try:
+        return any(
+            pc.match_substring_regex(rest, rf"\A(?:{text}){rest}\z").as_py()
+            for rest in ("", "a", " ", "\n")
+        )
+    except pa.ArrowInvalid:
+        return False  # The kernel says what is wrong with it, in the user's own words.
 
 
 def struct_field(structs: Values, name: str) -> Values:

@@ -34,6 +34,8 @@ class _Namespace:
             self._expr
         )
 
+    __iter__ = None  # Or Python would iterate with __getitem__, which never runs out.
+
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
@@ -94,7 +96,7 @@ class Strings(_Namespace):
     find = _Method(pc.find_substring)
     count = _Method(pc.count_substring)
     slice = _Method(pc.utf8_slice_codeunits)
-    replace = _Method(pc.replace_substring)
+    replace = _Method(kernels.replace_substring)
     replace_slice = _Method(pc.utf8_replace_slice)
     split = _Method(pc.split_pattern)
     split_whitespace = _Method(pc.utf8_split_whitespace)
@@ -107,7 +109,7 @@ class Strings(_Namespace):
     find_regex = _Method(pc.find_substring_regex, can_fail=True)
     count_regex = _Method(pc.count_substring_regex, can_fail=True)
     replace_regex = _Method(pc.replace_substring_regex, can_fail=True)
-    split_regex = _Method(pc.split_pattern_regex, can_fail=True)
+    split_regex = _Method(kernels.split_pattern_regex, can_fail=True)
     extract = _Method(pc.extract_regex, can_fail=True)
 
     def repeat(self, n: int) -> Expr:
