@@ -1,7 +1,9 @@
 """A plain Accelerate loop in a TorchTrainer, with no setting for CPUs."""
 
+import importlib.util
 import os
 import signal
+import sys
 import tempfile
 
 import pytest
@@ -67,3 +69,22 @@ def test_accelerate_trains_one_model_and_resumes_after_a_kill(shared_session, fi
     assert zero == pytest.approx(weights_from_one_process([ROWS[:8], ROWS[8:]]), abs=1e-5)
     assert zero != pytest.approx(weights_from_one_process([ROWS[:4], ROWS[8:12]]), abs=0.01)
     assert {"random_states_0.pkl", "random_states_1.pkl"} <= set(os.listdir(result.checkpoint.path))
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("engine", ["embedded"], indirect=True)
+def test_a_loop_that_is_the_first_to_import_accelerate_gets_one_group(
+    shared_session, fit, monkeypatch
+):
+    # As in a driver that has not imported it.
+    monkeypatch.setattr("sunglint.train.torch._backend.libraries_in_use", tuple)
+
+    def loop():
+        assert importlib.util.find_spec("accelerate")  # A mere probe changes nothing.
+        assert "accelerate" not in sys.modules
+        import accelerate
+
+        rank = accelerate.PartialState().process_index
+        return accelerate.Accelerator().gather(torch.tensor([rank])).tolist()
+
+    assert fit(loop, trainer=TorchTrainer).return_value == [0, 1]

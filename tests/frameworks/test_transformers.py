@@ -265,12 +265,18 @@ def test_what_would_go_wrong_in_silence_is_refused_or_warned_of(fit, tmp_path):
         second, forwards = unseeded(), []
         second.model.register_forward_hook(lambda *_: forwards.append(1))
         prepare_trainer(second).train(str(tmp_path / "checkpoint-1"))
+        other = prepare_trainer(make_trainer(tmp_path / "other", batches("train"), max_steps=1))
+        other.train()
+        torch.distributed.barrier()
+        changed = prepare_trainer(make_trainer(tmp_path / "other", batches("changed")))
+        with pytest.raises(ValueError, match=r"have changed.* set .* ignore_data_skip"):
+            changed.train(resume_from_checkpoint=True)
         return len(forwards)
 
     result = fit(
         loop,
         trainer=TorchTrainer,
-        datasets={"train": dataset(24), "uneven": dataset(9)},
+        datasets={"train": dataset(24), "uneven": dataset(9), "changed": dataset(16)},
         dataset_config=train.DataConfig(keep_all_rows=["uneven"]),
     )
 

@@ -33,8 +33,8 @@ T = TypeVar("T")
 _ROWS_AT_ONCE = 1024
 
 
-class _Epochs(Generic[T]):
-    """Each loop over this reads the data again."""
+class Epochs(Generic[T]):
+    """Each loop over this reads the data again. Train's adapters for frameworks are handed one."""
 
     def __init__(
         self, start: Callable[[], Iterator[T]], batches_of: DataIterator | None = None
@@ -45,6 +45,14 @@ class _Epochs(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         return self._start()
+
+    @property
+    def may_be_uneven(self) -> bool:
+        """Whether these are the batches of a shard, and another shard may have more or fewer."""
+        if self.batches_of is None:
+            return False
+        split = self.batches_of._supply.upcoming().progress
+        return split.consumers > 1 and not split.equal
 
 
 @dataclass
@@ -114,7 +122,7 @@ class DataIterator:
                         reading.taken += sizes.popleft()
                         yield batch
 
-        return _Epochs(epoch, self)
+        return Epochs(epoch, self)
 
     def iter_torch_batches(
         self,
@@ -148,7 +156,7 @@ class DataIterator:
             local_shuffle_seed=local_shuffle_seed,
             _collate_fn=converter.collate,
         )
-        return _Epochs(lambda: (converter.place(batch) for batch in collated), self)
+        return Epochs(lambda: (converter.place(batch) for batch in collated), self)
 
     def iter_rows(self) -> Iterable[dict[str, Any]]:
         """Each row as a dict."""
@@ -161,7 +169,7 @@ class DataIterator:
                             reading.taken += 1
                             yield row
 
-        return _Epochs(epoch)
+        return Epochs(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Where this iterator is, as a few values that JSON holds, for `load_state_dict`.

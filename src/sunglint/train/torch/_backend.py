@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import socket
-import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -101,7 +100,7 @@ class TorchBackend(Backend):
         worker_group.execute(
             _join_process_group, rendezvous, backend_config.backend, backend_config.timeout_s
         )
-        worker_group.execute(distribute_on_cpus, "accelerate" in sys.modules)
+        worker_group.execute(distribute_on_cpus)
 
 
 def _uses_nccl(backend: str | None) -> bool:

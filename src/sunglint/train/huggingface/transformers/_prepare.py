@@ -14,7 +14,7 @@ from transformers import DataCollatorWithPadding, Trainer, default_data_collator
 from transformers.trainer_utils import get_last_checkpoint
 
 from sunglint.data import DataIterator, Dataset
-from sunglint.data.iterator import _Epochs
+from sunglint.data.iterator import Epochs
 from sunglint.train.huggingface.transformers._evaluation import EvaluationBatches
 from sunglint.train.huggingface.transformers._report import require_one_model
 from sunglint.train.huggingface.transformers._training import TrainingBatches
@@ -114,9 +114,9 @@ class _ReadsShards(Trainer):
 
 def _shard_behind(dataset: object) -> DataIterator | None:
     """None for a dataset that is Transformers' to load."""
-    if isinstance(dataset, _Epochs) and dataset.batches_of is not None:
+    if isinstance(dataset, Epochs) and dataset.batches_of is not None:
         return dataset.batches_of
-    if isinstance(dataset, _Epochs | DataIterator | Dataset):
+    if isinstance(dataset, Epochs | DataIterator | Dataset):
         raise TypeError(
             "A Trainer reads a Sunglint dataset as batches. Pass it "
             "get_dataset_shard(name).iter_torch_batches(batch_size=...)."

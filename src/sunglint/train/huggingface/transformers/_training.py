@@ -9,18 +9,17 @@ from __future__ import annotations
 import itertools
 import json
 import logging
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset
 from transformers import TrainerCallback
 
-from sunglint.train._errors import add_note
 from sunglint.train.huggingface.transformers._report import saved_folder
 
 if TYPE_CHECKING:
-    from sunglint.data import DataIterator
+    from sunglint.data.iterator import DataIterator, Epochs
 
 logger = logging.getLogger("sunglint.train")
 
@@ -30,9 +29,8 @@ POSITION_FILE = "shard_position.json"
 class TrainingBatches(IterableDataset[Any], TrainerCallback):
     """The batches of one call of `train()`. As a callback, it must come before any that reports."""
 
-    def __init__(self, batches: Iterable[Any], shard: DataIterator) -> None:
-        split = shard._supply.upcoming().progress
-        if split.consumers > 1 and not split.equal:
+    def __init__(self, batches: Epochs[Any], shard: DataIterator) -> None:
+        if batches.may_be_uneven:
             raise ValueError(
                 "The ranks' shards of train_dataset may differ in length, and every rank must take "
                 "as many steps. Leave that dataset out of DataConfig's keep_all_rows."
@@ -69,8 +67,8 @@ class TrainingBatches(IterableDataset[Any], TrainerCallback):
         try:
             self._shard.load_state_dict(saved["shard"])
         except ValueError as error:
-            add_note(error, "To resume on other data, set TrainingArguments' ignore_data_skip.")
-            raise
+            advice = "To resume on other data, set TrainingArguments' ignore_data_skip."
+            raise ValueError(f"{error} {advice}") from None
         return True
 
     def __iter__(self) -> Iterator[Any]:
