@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Callable, Mapping
 from enum import Flag
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from sunglint.core import labels, pickling
+from sunglint.core.arguments import check_count, check_type
 from sunglint.core.environment import parse_environment
 from sunglint.core.labels import Selector
 from sunglint.core.resources import check_amount, check_custom, check_gpus, resource_tuple
@@ -30,24 +30,14 @@ Check = Callable[[Any, str], Any]
 
 
 def _of_type(expected: type) -> Check:
-    def check(value: Any, name: str) -> Any:
-        if not isinstance(value, expected):
-            raise TypeError(f"{name} must be a {expected.__name__}, not {value!r}.")
-        return value
-
-    return check
+    return lambda value, name: check_type(value, expected, name)
 
 
 def _at_least(least: int) -> Check:
     def check(value: Any, name: str) -> int:
         if least == UNLIMITED and value == math.inf:
             return UNLIMITED
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-            raise TypeError(f"{name} must be an int, not {value!r}.")
-        if int(value) < least:
-            rule = "0 or more, or -1 for no limit" if least == UNLIMITED else f"at least {least}"
-            raise ValueError(f"{name} must be {rule}, not {value}.")
-        return min(int(value), 2**62)
+        return min(check_count(value, name, least), 2**62)
 
     return check
 
@@ -57,7 +47,7 @@ def _limit(value: Any, name: str) -> int:
 
 
 def _nonempty(value: Any, name: str) -> str:
-    if not _of_type(str)(value, name):
+    if not check_type(value, str, name):
         raise ValueError(f"{name} must not be empty.")
     return str(value)
 
@@ -79,7 +69,7 @@ def _retry_exceptions(value: Any, name: str) -> bytes | None:
 
 
 def _fallbacks(value: Any, name: str) -> tuple[Selector, ...]:
-    for entry in _of_type(list)(value, name):
+    for entry in check_type(value, list, name):
         if not isinstance(entry, Mapping) or set(entry) != {"label_selector"}:
             raise ValueError(
                 f'Each entry of {name} must be {{"label_selector": {{...}}}}, not {entry!r}.'
@@ -96,7 +86,7 @@ def _lifetime(value: Any, name: str) -> str:
 def _concurrency_groups(value: Any, name: str) -> tuple[tuple[str, int], ...]:
     return tuple(
         (_nonempty(group, f"A key of {name}"), _at_least(1)(size, f"{name}[{group!r}]"))
-        for group, size in _of_type(dict)(value, name).items()
+        for group, size in check_type(value, dict, name).items()
     )
 
 

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from sunglint import train
 from sunglint.core import session
+from sunglint.core.arguments import check_count, check_type
 from sunglint.core.spelling import suggestion
-from sunglint.train._config import _flag, _whole_number, check_type, removed
+from sunglint.train._config import check_flag, removed
 from sunglint.train.data_parallel_trainer import DataParallelTrainer
 
 if TYPE_CHECKING:
@@ -67,8 +68,8 @@ class Reporter:
             raise TypeError(
                 f"results_postprocessing_fn must be a function, not {results_postprocessing_fn!r}."
             )
-        self.frequency = _whole_number(frequency, "frequency", 0)
-        self.at_end = _flag(checkpoint_at_end, "checkpoint_at_end")
+        self.frequency = check_count(frequency, "frequency", 0)
+        self.at_end = check_flag(checkpoint_at_end, "checkpoint_at_end")
         self._sources = _sources(metrics)
         self._filename = filename
         self._postprocess = results_postprocessing_fn

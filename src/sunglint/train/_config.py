@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import logging
-import numbers
 import os
 from collections.abc import Mapping
 from dataclasses import InitVar, dataclass, field
 from datetime import datetime
 from typing import Any, get_args
 
+from sunglint.core.arguments import check_count, check_type
 from sunglint.core.environment import parse_environment
 from sunglint.core.labels import ACCELERATOR_TYPE, Selector
 from sunglint.core.resources import check_amount, check_amounts
@@ -35,21 +35,7 @@ def removed(owner: str, advice: str, **arguments: Any) -> None:
             raise DeprecationWarning(f"{owner}({name}=...) was removed from Ray Train. {advice}")
 
 
-def check_type(value: Any, expected: type, name: str) -> None:
-    if not isinstance(value, expected):
-        raise TypeError(f"{name} must be a {expected.__name__}, not {value!r}.")
-
-
-def _whole_number(value: Any, name: str, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an int, not {value!r}.")
-    if int(value) < least:
-        rule = "0 or more, or -1 for no limit" if least == UNLIMITED else f"at least {least}"
-        raise ValueError(f"{name} must be {rule}, not {value}.")
-    return int(value)
-
-
-def _flag(value: Any, name: str) -> bool:
+def check_flag(value: Any, name: str) -> bool:
     if value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
@@ -63,11 +49,11 @@ def _duration_or_none(value: Any, name: str) -> float | None:
 
 def _worker_count(value: Any) -> int | tuple[int, int]:
     if not isinstance(value, tuple | list):
-        return _whole_number(value, "num_workers", 0)
+        return check_count(value, "num_workers", 0)
     if not isinstance(value, tuple) or len(value) != 2:
         raise ValueError(f"num_workers must be an int or a tuple (min, max), not {value!r}.")
-    least = _whole_number(value[0], "The min of num_workers", 0)
-    return least, _whole_number(value[1], "The max of num_workers", max(least, 1))
+    least = check_count(value[0], "The min of num_workers", 0)
+    return least, check_count(value[1], "The max of num_workers", max(least, 1))
 
 
 @dataclass
@@ -97,7 +83,7 @@ class ScalingConfig:
         removed("ScalingConfig", "Use resources_per_worker.", trainer_resources=trainer_resources)
         refuse("ScalingConfig", use_tpu=use_tpu, topology=topology)
         self.num_workers = _worker_count(self.num_workers)
-        self.use_gpu = _flag(self.use_gpu, "use_gpu")
+        self.use_gpu = check_flag(self.use_gpu, "use_gpu")
         self.elastic_resize_monitor_interval_s = check_amount(
             self.elastic_resize_monitor_interval_s, "elastic_resize_monitor_interval_s"
         )
@@ -212,8 +198,8 @@ class FailureConfig:
     def __post_init__(self, fail_fast: None) -> None:
         removed("FailureConfig", "Use max_failures=0.", fail_fast=fail_fast)
         for budget in ("max_failures", "controller_failure_limit", "max_preemption_failures"):
-            setattr(self, budget, _whole_number(getattr(self, budget), budget, UNLIMITED))
-        self.relax_collectives_on_preemption = _flag(
+            setattr(self, budget, check_count(getattr(self, budget), budget, UNLIMITED))
+        self.relax_collectives_on_preemption = check_flag(
             self.relax_collectives_on_preemption, "relax_collectives_on_preemption"
         )
         self.preemption_grace_s = check_amount(self.preemption_grace_s, "preemption_grace_s")
@@ -255,7 +241,7 @@ class CheckpointConfig:
             "CheckpointConfig", advice, checkpoint_frequency=frequency, checkpoint_at_end=at_end
         )
         if self.num_to_keep is not None:
-            self.num_to_keep = _whole_number(self.num_to_keep, "num_to_keep", 1)
+            self.num_to_keep = check_count(self.num_to_keep, "num_to_keep", 1)
         if self.checkpoint_score_attribute is not None:
             check_type(self.checkpoint_score_attribute, str, "checkpoint_score_attribute")
         if self.checkpoint_score_order not in ("max", "min"):

@@ -12,14 +12,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from sunglint.core import objects, session
+from sunglint.core.arguments import check_type
 from sunglint.core.refs import ObjectRef
-from sunglint.train._config import (
-    LoggingConfig,
-    RunConfig,
-    ScalingConfig,
-    check_type,
-    removed,
-)
+from sunglint.train._config import LoggingConfig, RunConfig, ScalingConfig, removed
 from sunglint.train._controller.shell import Controller
 from sunglint.train._data_config import DataConfig, checked_data_config
 from sunglint.train._hooks.arguments import TrainRunContext

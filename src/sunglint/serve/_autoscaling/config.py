@@ -14,9 +14,10 @@ from typing import Any
 
 import cloudpickle
 
+from sunglint.core.arguments import check_count
 from sunglint.core.resources import check_amount
 from sunglint.serve._autoscaling.context import AutoscalingContext
-from sunglint.serve._definition.checks import check_count, check_period, refuse_others
+from sunglint.serve._definition.checks import check_period, refuse_others
 
 __all__ = ["AggregationFunction", "AutoscalingConfig", "AutoscalingContext", "AutoscalingPolicy"]
 

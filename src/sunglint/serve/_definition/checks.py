@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from sunglint.core.arguments import check_int
 from sunglint.core.options import Check
 from sunglint.core.resources import check_amount
 from sunglint.core.spelling import suggestion
@@ -54,18 +54,6 @@ def check_mapping(value: Any, name: str) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f"{name} must be a dict, not {value!r}.")
     return dict(value)
-
-
-def check_int(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an int, not {value!r}.")
-    return int(value)
-
-
-def check_count(value: Any, name: str) -> int:
-    if check_int(value, name) < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}.")
-    return int(value)
 
 
 def int_between(least: int, most: int) -> Check:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from sunglint.core.arguments import check_count, check_int
 from sunglint.core.options import Check, Kind, Options
 from sunglint.core.resources import check_amount
 from sunglint.core.spelling import suggestion
 from sunglint.serve._autoscaling.config import AutoscalingConfig
 from sunglint.serve._definition.checks import (
-    check_count,
-    check_int,
     check_mapping,
     check_name,
     check_period,

@@ -9,12 +9,11 @@ from dataclasses import asdict, dataclass, field, fields
 from enum import Enum
 from typing import Any, ClassVar, TypeVar
 
+from sunglint.core.arguments import check_count, check_int
 from sunglint.core.options import Check
 from sunglint.core.resources import check_amount
 from sunglint.serve._definition.checks import (
-    check_count,
     check_flag,
-    check_int,
     check_mapping,
     check_name,
     check_period,

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from sunglint.core.arguments import check_type
 from sunglint.core.options import Kind, Options
 from sunglint.core.resources import check_amount
 from sunglint.train._checkpoint import Checkpoint
-from sunglint.train._config import check_type
 from sunglint.train._storage.index import ValidationRequest
 
 _MOST_KWARGS_BYTES = 65_536

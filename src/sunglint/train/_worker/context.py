@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
+from sunglint.core.arguments import check_type
 from sunglint.core.resources import check_amount
 from sunglint.train._checkpoint import Checkpoint
-from sunglint.train._config import check_type
 from sunglint.train._storage.layout import Storage, check_checkpoint_name
 from sunglint.train._storage.metric_values import storable, without_tensors
 from sunglint.train._validation.config import ValidationTaskConfig, request_from

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from sunglint.core.arguments import check_type
 from sunglint.train import DataConfig, RunConfig, ScalingConfig, ValidationConfig
 from sunglint.train._boosting import BoostingTrainer
-from sunglint.train._config import check_type
 from sunglint.train.lightgbm._backend import LightGBMConfig
 
 if TYPE_CHECKING:

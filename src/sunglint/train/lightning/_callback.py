@@ -12,9 +12,9 @@ from typing import Any
 
 import psutil
 
+from sunglint.core.arguments import check_type
 from sunglint.core.context import get_runtime_context
 from sunglint.train import Checkpoint, CheckpointUploadMode, ValidationTaskConfig, report
-from sunglint.train._config import check_type
 
 
 class ReportsEpochs:

@@ -19,9 +19,9 @@ import torch
 from torch import distributed
 
 from sunglint.core import session
+from sunglint.core.arguments import check_type
 from sunglint.core.cluster import get_node_ip_address
 from sunglint.core.resources import check_amount
-from sunglint.train._config import check_type
 from sunglint.train._errors import bad_setting, name_ranks
 from sunglint.train._faults import FaultKind, blame
 from sunglint.train._group.driver_group import DriverGroup

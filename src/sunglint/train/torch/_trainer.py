@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from sunglint.train._config import RunConfig, ScalingConfig, check_type
+from sunglint.core.arguments import check_type
+from sunglint.train._config import RunConfig, ScalingConfig
 from sunglint.train._data_config import DataConfig
 from sunglint.train._validation.config import ValidationConfig
 from sunglint.train.data_parallel_trainer import DataParallelTrainer
