@@ -61,6 +61,7 @@ class AutoscalingContext:
 
     @cached_property
     def total_queued_requests(self) -> float:
+        """The part of `total_num_requests` that waits at callers for a slot."""
         return _value(self._queued or 0.0)
 
     @property
