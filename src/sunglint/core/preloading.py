@@ -6,20 +6,22 @@ import io
 import os
 import sys
 import types
+from collections.abc import Mapping
 from typing import Any
 
 import cloudpickle
 
+from sunglint.core import session
 from sunglint.core.actor_handle import ActorHandle
 from sunglint.core.refs import ObjectRef
 
 _SLOW = ("torch", "torchvision", "timm", "transformers", "sentence_transformers", "sklearn")
-# `import transformers` loads almost nothing until a name in it is used.
-_TORCH_TRANSFORMERS = (
+TRANSFORMERS_MODULES = (
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
 )
+"""`import transformers` loads almost nothing until a name in it is used."""
 _READ_AT_IMPORT = (
     *("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "TIMM_", "SKLEARN_"),
     *("TORCH_", "PYTORCH_", "OMP_", "MKL_", "OPENBLAS_"),
@@ -31,10 +33,11 @@ def slow_modules(value: object, apart: tuple[type, ...] = ()) -> tuple[str, ...]
     """Those that the value's code refers to, leaving out objects of the `apart` types.
 
     Only ones that this process has imported count, since a constructor may need to set a variable
-    before it imports another. For that reason there are none if the code names such a variable.
+    before it imports another. For that reason there are none if the code names such a variable,
+    or if one has changed since the session began: a module that workers import may be setting it.
     """
     imported = [name for name in _SLOW if name in sys.modules]
-    if not imported:
+    if not imported or _settings_have_changed():
         return ()
     finder = _Finder(apart)
     finder.dump(value)
@@ -42,12 +45,20 @@ def slow_modules(value: object, apart: tuple[type, ...] = ()) -> tuple[str, ...]
         return ()
     found = tuple(name for name in imported if name in finder.names)
     has_models = "transformers" in found and "torch" in imported
-    return found + _TORCH_TRANSFORMERS if has_models else found
+    return found + TRANSFORMERS_MODULES if has_models else found
 
 
-def import_settings() -> dict[str, str]:
-    """The variables of this process that the slow modules read as they are imported."""
-    return {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_IMPORT)}
+def slow_modules_are_installed() -> bool:
+    """False if this process has one from a checkout, which a template may miss, or keep stale."""
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in _SLOW)
+    return all("/site-packages/" in file or "/dist-packages/" in file for file in files if file)
+
+
+def _settings_have_changed() -> bool:
+    def settings(variables: Mapping[str, str]) -> dict[str, str]:
+        return {name: variables[name] for name in variables if name.startswith(_READ_AT_IMPORT)}
+
+    return session.is_initialized() and settings(os.environ) != settings(session.variables_at_start)
 
 
 class _Finder(cloudpickle.Pickler):  # type: ignore[misc]

@@ -31,6 +31,9 @@ NO_EFFECT = frozenset(
 current: Engine | None = None
 """The connected engine. Hot paths compare it by identity to see that a session has changed."""
 
+variables_at_start: dict[str, str] = {}
+"""This process's environment when it connected. Workers do not see later changes to it."""
+
 _lock = threading.RLock()
 _in_worker = False
 _was_forked = False
@@ -95,7 +98,7 @@ def init(
     With no `address`, this joins the session of `sunglint start` if there is one. "local" always
     starts a new session, and "auto" always joins one.
     """
-    global current
+    global current, variables_at_start
     _refuse_unsupported(others)
     if namespace is not None and (not isinstance(namespace, str) or not namespace):
         raise ValueError(f"namespace must be a string that is not empty, not {namespace!r}.")
@@ -114,6 +117,7 @@ def init(
     with _lock:
         if current is None:
             module = load_engine(engine, address)
+            variables_at_start = dict(os.environ)
             if include_dashboard:
                 current = _connect_with_dashboard(module, config, dashboard_host, dashboard_port)
             else:
@@ -173,8 +177,8 @@ def excuse_second_init(hook: Callable[[], None]) -> None:
 
 def bind_worker(connected: Engine) -> None:
     """Called by an engine inside its worker, before any user code."""
-    global current, _in_worker
-    current, _in_worker = connected, True
+    global current, _in_worker, variables_at_start
+    current, _in_worker, variables_at_start = connected, True, dict(os.environ)
 
 
 def choose_engine(name: str | None, address: str | None) -> str:

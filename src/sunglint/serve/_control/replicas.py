@@ -6,6 +6,7 @@ A death is learnt from a call that is left pending on each replica.
 from __future__ import annotations
 
 import asyncio
+import atexit
 import contextlib
 import logging
 import os
@@ -210,12 +211,14 @@ async def _load_template(replica: dict[str, Any]) -> None:
     alike = {name: replica[name] for name in ("runtime_env", "_preload")}
     threads = int(replica["num_cpus"] or 0) or 1
     options = {"num_cpus": 0, "_threads": threads, "enable_task_events": False, **alike}
+    options["max_calls"] = 1  # An idle worker would keep the template from being dropped.
     with contextlib.suppress(RayError):  # The replica will meet the same fault, and report it.
-        await RemoteFunction(_do_nothing, Options().updated(Kind.TASK, options)).remote()
+        await RemoteFunction(_end_quickly, Options().updated(Kind.TASK, options)).remote()
 
 
-def _do_nothing() -> None:
-    pass
+def _end_quickly() -> None:
+    """Unloading the slow modules would take CPU time from the replica as it starts."""
+    atexit.register(os._exit, 0)
 
 
 def _remove_socket(path: str) -> None:

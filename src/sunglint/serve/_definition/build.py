@@ -15,7 +15,7 @@ import msgspec
 from sunglint.core import pickling, ray_alias
 from sunglint.core.environment import as_dict, overlay
 from sunglint.core.options import Kind, Options
-from sunglint.core.preloading import slow_modules
+from sunglint.core.preloading import slow_modules, slow_modules_are_installed
 from sunglint.core.specs import Environment
 from sunglint.serve._autoscaling.config import first_size
 from sunglint.serve._definition.deployment import Application, Deployment
@@ -65,8 +65,6 @@ class Builder:
     """Options that replace those in the code, by deployment."""
     code_version: str = ""
     """Left empty, it is new, and so every replica is."""
-    preloads: bool = True
-    """Whether replicas may start with their slow imports made."""
     deployments: dict[str, Deployment] = field(default_factory=dict, init=False)
     """What `build` found, by the names that it gave them, with the overrides applied."""
     _names: dict[Application, str] = field(default_factory=dict, init=False)
@@ -160,7 +158,9 @@ class Builder:
             logging_config=deployment.logging_config or self.logging_config,
             actor_options=deployment.ray_actor_options | {"runtime_env": as_dict(environment)},
             placement=placement,
-            preload=slow_modules(sent, apart=(Application,)) if self.preloads else (),
+            preload=slow_modules(sent, apart=(Application,))
+            if slow_modules_are_installed()
+            else (),
             calls=calls,
             **{name: getattr(deployment, name) for name in _PASSED_ON},
         )

@@ -16,7 +16,6 @@ from msgspec import structs
 
 from sunglint.core import ray_alias, session
 from sunglint.core.environment import overlay
-from sunglint.core.preloading import import_settings
 from sunglint.core.specs import Environment
 from sunglint.core.spelling import suggestion
 from sunglint.serve import _hosting
@@ -45,7 +44,7 @@ class ServeImporter:
         if alias_ray:
             ray_alias.activate()
         inherited = Environment(env_vars=session.engine().identity().environment.env_vars)
-        modules_before, settings_before = set(sys.modules), import_settings()
+        modules_before = set(sys.modules)
         try:
             application = load_application(app.import_path, app.args)
             sources = _sources(sys.modules.keys() - modules_before)
@@ -59,8 +58,6 @@ class ServeImporter:
                 code_version=digest(
                     app.import_path, repr(app.args), app.runtime_env, sources, salt
                 ),
-                # A template would make its imports before the module had set these.
-                preloads=import_settings() == settings_before,
             )
             spec = structs.replace(builder.build(application), config=app.entry)
             if app.autoscaling_policy is not None:

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import sys
 
+from sunglint.core.preloading import TRANSFORMERS_MODULES
+
 _TRAINER = ("transformers.trainer",)
 _FOR_WORKERS = {
     "accelerate": ("accelerate",),
     "lightning.fabric": ("lightning.pytorch",),
     "pytorch_lightning": ("pytorch_lightning",),
-    # `import transformers` loads almost nothing until a name in it is used.
-    "transformers": (
-        "transformers.modeling_utils",
-        "transformers.models.auto.modeling_auto",
-        "transformers.models.auto.tokenization_auto",
-    ),
+    "transformers": TRANSFORMERS_MODULES,
     "transformers.trainer": _TRAINER,
     "sunglint.train.huggingface.transformers": _TRAINER,
 }

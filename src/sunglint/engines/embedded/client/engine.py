@@ -28,7 +28,7 @@ from sunglint.core.engine import (
 from sunglint.core.labels import ANY_NODE
 from sunglint.core.refs import ObjectRef, Waitable
 from sunglint.core.specs import ActorSpec, Code, GroupSpec, TaskSpec
-from sunglint.engines.embedded import wire
+from sunglint.engines.embedded import startup, wire
 from sunglint.engines.embedded.client import calls, errors, waits
 from sunglint.engines.embedded.client.codec import Codec
 from sunglint.engines.embedded.client.connection import Condition
@@ -67,7 +67,7 @@ class EmbeddedEngine(Endpoint):
             shared_disk=True,
             can_grow=welcome.can_grow,
             reads_in_place=True,
-            has_templates=True,
+            has_templates=startup.can_fork(),
         )
         self.session = SessionInfo(
             welcome.session_name, welcome.address, welcome.session_dir, welcome.metrics_url
