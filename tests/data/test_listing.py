@@ -1,5 +1,8 @@
 """Which files a read takes, in what order, and what their paths say."""
 
+import os
+import sys
+
 import fsspec
 import pytest
 
@@ -14,6 +17,7 @@ from sunglint.data.datasource import (
 )
 
 NAMES = ["a.csv", "b[1].csv", "c.txt", "_SUCCESS", "x/d.CSV.GZ", "x/y/e.csv", "_tmp/f.csv"]
+NAMES += ["x/_g.csv"]
 
 
 @pytest.fixture(params=["local", "fsspec"])
@@ -46,6 +50,7 @@ def listed(request, tmp_path):
         ("b[1].csv", ["b[1].csv"]),
         ("*.txt", ["c.txt"]),
         ("_tmp", ["_tmp/f.csv"]),
+        ("**/_*.csv", ["x/_g.csv"]),
     ],
 )
 def test_a_pattern_finds_the_same_files_on_any_filesystem(listed, pattern, expected):
@@ -59,6 +64,27 @@ def test_a_missing_path_is_named_unless_it_is_to_be_passed_over(listed, tmp_path
         assert listed(missing, "a.csv", ignore_missing=True) == ["a.csv"]
     skipped = [tmp_path / "gone.csv", tmp_path / "x/y/e.csv"]
     assert listed("gone.csv", "x", skip_paths=skipped) == ["x/d.CSV.GZ"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS allows no such name")
+@pytest.mark.parametrize("name", [b"caf\xe9.csv", b"caf\xe9/b.csv"])
+def test_a_name_that_is_not_utf8_is_named_if_it_is_to_be_read(tmp_path, name):
+    def listed(pattern, **options):
+        return [
+            file.path for file in FileSet.parse(tmp_path / pattern, None, "csv", **options).list()
+        ]
+
+    for unwanted in (b"caf\xe9.txt", b".caf\xe9.csv"):
+        (tmp_path / os.fsdecode(unwanted)).touch()
+    (good := tmp_path / "a.csv").touch()
+    assert listed("") == listed("*.csv") == [str(good)]
+
+    (bad := tmp_path / os.fsdecode(name)).parent.mkdir(exist_ok=True)
+    bad.touch()
+    for pattern in ("", "**/*.csv", bad):
+        with pytest.raises(ValueError, match=rf"{tmp_path}/caf\\xe9.* is not UTF-8. Rename it"):
+            listed(pattern)
+    assert listed("", skip_paths=bad) == [str(good)]
 
 
 def test_a_filter_that_keeps_nothing_says_so(listed):

@@ -95,6 +95,24 @@ def is_local(filesystem: pafs.FileSystem) -> bool:
     return isinstance(filesystem, pafs.LocalFileSystem)
 
 
+def _path_of(entry: pafs.FileInfo) -> str:
+    """As `os` gives it. Arrow lists a name that is not UTF-8, but cannot decode or open it."""
+    try:
+        return str(entry.path)
+    except UnicodeDecodeError as error:
+        return os.fsdecode(error.object)
+
+
+def _refuse_unless_utf8(path: str) -> None:
+    try:
+        path.encode()
+    except UnicodeEncodeError:
+        shown = os.fsencode(path).decode(errors="backslashreplace")
+        raise ValueError(
+            f"{shown} cannot be read, because its name is not UTF-8. Rename it."
+        ) from None
+
+
 def is_hidden(relative_path: str) -> bool:
     """Markers such as _SUCCESS, an editor's dot files, and a write that is not yet committed."""
     parts = relative_path.split("/")
@@ -151,6 +169,8 @@ class FileSet:
         paths = [path for path in self.paths if path not in self.skipped]
         found = map_requests(self._expand, paths, self.filesystem)
         files = [file for each in found for file in each if file.path not in self.skipped]
+        for file in files:
+            _refuse_unless_utf8(file.path)
         more = f" and {len(self.paths) - 3} more paths" if len(self.paths) > 3 else ""
         where = uris.scrub(", ".join(self.paths[:3])) + more
         if not files:
@@ -167,6 +187,7 @@ class FileSet:
         return [file for file in files if file.path in kept]
 
     def _expand(self, path: str) -> Sequence[File]:
+        _refuse_unless_utf8(path)
         try:
             info = self.filesystem.get_file_info(path)
             if info.type != pafs.FileType.NotFound:
@@ -186,6 +207,7 @@ class FileSet:
 
     def _matches(self, folder: str, parts: Sequence[str]) -> Iterator[File]:
         """Only the folders that the pattern can reach are listed."""
+        _refuse_unless_utf8(folder)
         if not parts or list(parts) == ["**"]:
             yield from self._walk(folder)
             return
@@ -196,15 +218,16 @@ class FileSet:
             self._refuse_broken_links(folder, lambda name: self._ends_pattern(name, part))
         selector = pafs.FileSelector(folder, allow_not_found=True)
         for entry in self.filesystem.get_file_info(selector):
-            name = posixpath.basename(entry.path.rstrip("/"))
+            path = _path_of(entry)
+            name = posixpath.basename(path.rstrip("/"))
             if is_hidden(name) and not part.startswith(name[0]):
                 continue
             if name != part and not fnmatch.fnmatchcase(name, part):
                 continue
             if entry.type == pafs.FileType.Directory:
-                yield from self._matches(entry.path, parts if part == "**" else rest)
+                yield from self._matches(path, parts if part == "**" else rest)
             elif entry.is_file and not rest and self._ends_pattern(name, part):
-                yield File(entry.path, entry.size)
+                yield File(path, entry.size)
 
     def _ends_pattern(self, name: str, part: str) -> bool:
         matches = name == part or fnmatch.fnmatchcase(name, part)
@@ -212,15 +235,16 @@ class FileSet:
 
     def _walk(self, folder: str) -> Sequence[File]:
         selector = pafs.FileSelector(folder, recursive=True, allow_not_found=True)
+        start = len(folder.lstrip("/"))
         entries = [
-            entry
+            (path, entry)
             for entry in self.filesystem.get_file_info(selector)
-            if not is_hidden(entry.path.lstrip("/")[len(folder.lstrip("/")) :].lstrip("/"))
+            if not is_hidden((path := _path_of(entry)).lstrip("/")[start:].lstrip("/"))
         ]
-        for each in (folder, *(entry.path for entry in entries if not entry.is_file)):
+        for each in (folder, *(path for path, entry in entries if not entry.is_file)):
             self._refuse_broken_links(each, self._has_extension)
-        files = (e for e in entries if e.is_file and self._has_extension(e.base_name))
-        return sorted(File(entry.path, entry.size) for entry in files)
+        files = (File(path, entry.size) for path, entry in entries if entry.is_file)
+        return sorted(file for file in files if self._has_extension(posixpath.basename(file.path)))
 
     def _refuse_broken_links(self, folder: str, is_wanted: Callable[[str], bool]) -> None:
         """Arrow leaves them out of a listing, and their rows would be missing in silence."""
