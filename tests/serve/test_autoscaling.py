@@ -153,7 +153,7 @@ def test_a_backlog_wakes_several_replicas_which_go_when_it_has(
 
 
 @pytest.mark.usefixtures("on_each_engine")
-def test_a_custom_policy_gets_custom_metrics_its_arguments_and_its_state(eventually):
+def test_a_custom_policy_gets_custom_metrics_its_arguments_and_its_state(eventually, explain):
     class Reporting:
         def record_autoscaling_stats(self):
             return {"backlog": 1.5, "bad": "many"}
@@ -175,6 +175,8 @@ def test_a_custom_policy_gets_custom_metrics_its_arguments_and_its_state(eventua
     policy = {"policy_function": ByBacklog, "policy_kwargs": {"most": 2}}
     deploy(Reporting, policy=policy, upscale_delay_s=0, metrics_interval_s=0.1)
     eventually(has(2), timeout=90)
+    reason = "1 → 2: the policy asked for 1.5; the replicas' metrics add up to backlog=1.5\n"
+    eventually(lambda: reason in explain("default"))
     eventually(says("record_autoscaling_stats() gave 'bad': 'many'"))
     assert "policy" not in status().message
 

@@ -87,7 +87,7 @@ class CustomPolicy:
                 for key, verdict in verdicts.items():
                     if verdict.state is not None:
                         self._states[key] = verdict.state
-                    self._scalers[key].hear(verdict, known[key].target)
+                    self._scalers[key].hear(verdict, known[key])
             await asyncio.sleep(pause_s)
 
     async def _answer(self, call: ObjectRef[Any], slow_s: float, hung_s: float) -> Any:
@@ -103,4 +103,4 @@ class CustomPolicy:
 
     def _fail(self, verdict: Verdict) -> None:
         for scaler in self._scalers.values():
-            scaler.hear(verdict, scaler.view.target)
+            scaler.hear(verdict, None)

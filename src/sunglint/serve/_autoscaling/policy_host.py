@@ -34,6 +34,10 @@ class Facts(NamedTuple):
     now: float
     epoch: float
 
+    def aggregate(self, series: StepSeries, config: AutoscalingConfig) -> float | None:
+        """What one replica's custom metric comes to in `aggregated_metrics`."""
+        return series.aggregate(config.aggregation_function.value, series.times[0], self.now)
+
 
 class Verdict(NamedTuple):
     wanted: float | None = None
@@ -138,9 +142,6 @@ class PolicyHost:
                 for name, series in facts.stats.items()
             }
 
-        def aggregated(series: StepSeries) -> float | None:
-            return series.aggregate(config.aggregation_function.value, series.times[0], facts.now)
-
         def raw(series: StepSeries) -> list[TimeStampedValue]:
             return [TimeStampedValue(at + epoch, value) for at, value in series.points()]
 
@@ -153,7 +154,7 @@ class PolicyHost:
             running_replicas=[ReplicaID(replica, key) for replica in facts.ready],
             total_num_requests=facts.ongoing,
             total_queued_requests=facts.queued,
-            aggregated_metrics=lambda: each_series(aggregated),
+            aggregated_metrics=lambda: each_series(lambda each: facts.aggregate(each, config)),
             raw_metrics=lambda: each_series(raw),
             capacity_adjusted_min_replicas=config.min_replicas,
             capacity_adjusted_max_replicas=config.max_replicas,

@@ -130,15 +130,25 @@ class Scaler:
     def is_waking(self) -> bool:
         return not self.view.ready and bool(self.load.ongoing(0, "max"))
 
-    def hear(self, verdict: Verdict, target_then: int) -> None:
+    def hear(self, verdict: Verdict, asked_with: Facts | None) -> None:
         """Take a custom policy's answer, unless the size has changed since it was asked."""
         now = self.load.now = time.monotonic()
         self._note_problem(verdict, now)
-        if verdict.wanted is None:
+        if verdict.wanted is None or asked_with is None:
             self._proposals = Proposals(self.config)  # A delay counts only unbroken wishes.
-        elif target_then == self.view.target:
+        elif asked_with.target == self.view.target:
             decision = self._proposals.decide(self._observation(), now, verdict.wanted)
+            if decision.replicas != self.view.target:
+                decision = decision._replace(reason=decision.reason + self._seen(asked_with))
             self._carry_out(decision._replace(again_at=None), now, verdict.took_s)
+
+    def _seen(self, facts: Facts) -> str:
+        """The custom metrics that a policy was shown, to follow its reason."""
+        totals = (
+            f"{name}={sum(facts.aggregate(each, self.config) or 0 for each in series.values()):g}"
+            for name, series in sorted(facts.stats.items())
+        )
+        return f"; the replicas' metrics add up to {', '.join(totals)}" if facts.stats else ""
 
     def _observation(self) -> Observation:
         view = self.view
