@@ -19,7 +19,7 @@ help:
 	@echo 'make test-frameworks  test with Lightning, Transformers, XGBoost, LightGBM and real models'
 	@echo 'make lint     run ruff, mypy and import-linter'
 	@echo 'make format   apply what ruff can fix'
-	@echo 'make soak     run the random and kill campaigns at full size'
+	@echo 'make soak     run the random and kill campaigns at full size, and rehearse the GPU tests'
 	@echo 'make bench    compare with the peers (ARGS="start core --rounds 5")'
 	@echo 'make clean    remove the virtual environments and caches'
 
@@ -60,6 +60,7 @@ soak: $(VENV)/installed
 	SUNGLINT_SERVE_HISTORIES=5000 $(BIN)/pytest --timeout 3600 tests/serve/test_reconciler.py
 	SUNGLINT_TEST_CHANGES=50 SUNGLINT_TEST_REQUESTS=1000000 \
 		$(BIN)/pytest --timeout 3600 -s tests/serve/test_endurance.py
+	SUNGLINT_TEST_REHEARSE=1 $(BIN)/pytest tests/gpu
 
 bench: $(VENV)/peers-installed
 	$(BIN)/python -m benchmarks $(ARGS)
