@@ -32,14 +32,20 @@ _being_reduced: ContextVar[tuple[int, ...]] = ContextVar("being_reduced", defaul
 
 def task_error(function_name: str, error: BaseException) -> RayTaskError:
     """Wrap what a task raised. An error passing up from a nested task keeps its first cause."""
-    frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_INTERNAL_FRAMES):
-        frames = frames.tb_next
+    frames = frames_after(error, _INTERNAL_FRAMES)
     text = "".join(traceback.format_exception(type(error), error, frames))
     # Lone surrogates, as in a file name that is not UTF-8, cannot be encoded for the wire.
     text = text.encode(errors="backslashreplace").decode()
     cause = error.cause if isinstance(error, RayTaskError) else error.with_traceback(frames)
     return RayTaskError(function_name, text, cause, pid=os.getpid())
+
+
+def frames_after(error: BaseException, own_code: str | tuple[str, ...]) -> TracebackType | None:
+    """Its traceback, from the first frame whose file's path does not start with `own_code`."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(own_code):
+        frames = frames.tb_next
+    return frames
 
 
 def reduce_exception(error: BaseException) -> tuple[Any, ...]:

@@ -21,6 +21,7 @@ import numpy as np
 import pyarrow as pa
 
 from sunglint.core import uris
+from sunglint.core.remote_errors import frames_after
 from sunglint.data._arguments import optional_number
 from sunglint.data._blocks import columns, foreign, python_objects
 from sunglint.data._blocks.block import Block
@@ -223,10 +224,7 @@ def _storable(text: str) -> str:
 
 
 def _user_traceback(error: Exception) -> str:
-    frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames))
+    return "".join(traceback.format_exception(type(error), error, frames_after(error, _PACKAGE)))
 
 
 class _Tally(Listener):

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, NamedTuple
 
-from sunglint.core.remote_errors import task_error
+from sunglint.core.remote_errors import frames_after, task_error
 from sunglint.core.spelling import suggestion
 from sunglint.exceptions import RayTaskError
 from sunglint.metrics.definition import Definition
@@ -42,10 +42,7 @@ class Method(NamedTuple):
 
 def user_error(name: str, error: BaseException) -> RayTaskError:
     """Wrap what user code raised, with a traceback that starts in that code."""
-    frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_OWN_CODE):
-        frames = frames.tb_next
-    return task_error(name, error.with_traceback(frames))
+    return task_error(name, error.with_traceback(frames_after(error, _OWN_CODE)))
 
 
 def is_stream(value: Any) -> bool:
