@@ -1,5 +1,6 @@
 """What a dataset says about itself: stats, progress, the history, metrics and its description."""
 
+import io
 import os
 import pty
 import re
@@ -7,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+import types
 
 import httpx
 import pyarrow as pa
@@ -97,6 +99,26 @@ def test_a_terminal_gets_bars_and_its_cursor_back(enabled):
         assert "The dataset finished in" in text.splitlines()[-1]
     else:
         assert text == ""
+
+
+@pytest.mark.parametrize("stdout", ["closed", "a tee with only write and flush"])
+def test_bars_are_drawn_whatever_became_of_stdout(stdout, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    closed = io.StringIO()
+    closed.close()
+    with monkeypatch.context() as patch:
+        patch.setenv("TERM", "xterm")
+        patch.setattr(sys, "stderr", screen := Terminal())
+        tee = types.SimpleNamespace(write=len, flush=lambda: None)
+        patch.setattr(sys, "stdout", closed if stdout == "closed" else tee)
+        shown = progress.Progress()
+        shown.show(figures(OperatorFigures("Read"), ending="RUNNING"))
+        shown.end(figures())
+    assert "0 rows" in screen.getvalue()
+    assert screen.getvalue().endswith("The dataset finished in 4.0 s.\n")
 
 
 def test_each_execution_is_in_the_history_with_its_operators(shared_session, eventually):

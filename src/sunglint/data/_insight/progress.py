@@ -7,6 +7,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
+from sunglint.core.console import is_terminal, write
 from sunglint.data._execution.figures import ExecutionFigures, OperatorFigures
 from sunglint.data._insight.stats import duration, headline, printable, title
 
@@ -34,20 +35,21 @@ class Progress:
     def show(self, figures: ExecutionFigures) -> None:
         # A consumer that is busy with work of its own has its own use for the terminal.
         is_awaited = figures.consumer_s < figures.wall_s / 2
-        if self._bars is None and is_awaited and figures.wall_s >= BARS_AFTER_S and _is_terminal():
+        is_due = is_awaited and figures.wall_s >= BARS_AFTER_S
+        if self._bars is None and is_due and is_terminal(sys.stderr):
             self._bars = _Bars.open()
         if self._bars and self._bars.draw(figures):
             self._has_spoken = True
         elif figures.wall_s >= self._next_line_s:
             self._next_line_s = figures.wall_s + min(figures.wall_s, _LONGEST_GAP_S)
             self._has_spoken = True
-            _say(plain_line(figures))
+            write(f"{plain_line(figures)}\n")
 
     def end(self, figures: ExecutionFigures) -> None:
         if self._bars:
             self._bars.close()
         if self._has_spoken:
-            _say(headline(figures))
+            write(f"{headline(figures)}\n")
 
 
 def plain_line(figures: ExecutionFigures) -> str:
@@ -76,20 +78,6 @@ def _share_done(operator: OperatorFigures) -> float | None:
     return operator.tasks_done / operator.tasks_expected if operator.tasks_expected else None
 
 
-def _is_terminal() -> bool:
-    try:
-        return sys.stderr.isatty()
-    except (AttributeError, ValueError):
-        return False
-
-
-def _say(line: str) -> None:
-    # A closed or broken stream must not fail the dataset.
-    with contextlib.suppress(AttributeError, OSError, ValueError):
-        sys.stderr.write(f"{line}\n")
-        sys.stderr.flush()
-
-
 class _Bars:
     """Thread-safe. They go by themselves if the reader stops asking, as at a Python prompt."""
 
@@ -107,7 +95,7 @@ class _Bars:
         if console.is_dumb_terminal or not _terminal.acquire(blocking=False):
             return None
         # What is printed meanwhile goes above the bars, unless it was bound for a file.
-        shares_screen = sys.stdout is not None and sys.stdout.isatty()
+        shares_screen = is_terminal(sys.stdout)
         live = Live(
             console=console, auto_refresh=False, transient=True, redirect_stdout=shares_screen
         )

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import sys
 from typing import Any
 
+from sunglint.core import console
 from sunglint.engines.ray import internals
 
 _reported_places: set[str] = set()
@@ -39,17 +38,8 @@ def show(batch: dict[str, Any]) -> None:
     name = batch.get("actor_name") or batch.get("task_name") or "worker"
     elsewhere = "" if batch.get("ip") == batch.get("localhost") else f", ip={batch.get('ip')}"
     prefix = f"({name} pid={batch['pid']}{elsewhere})"
-    _write(batch["is_err"], "".join(f"{prefix} {line}\n" for line in batch["lines"]))
+    console.write("".join(f"{prefix} {line}\n" for line in batch["lines"]), batch["is_err"])
 
 
 def warn(text: str) -> None:
-    _write(True, f"sunglint: {text}\n")
-
-
-def _write(to_stderr: bool, text: str) -> None:
-    stream = sys.stderr if to_stderr else sys.stdout
-    # The stream may be closed, or missing, and the program must go on.
-    with contextlib.suppress(OSError, ValueError, AttributeError, RuntimeError):
-        encoding = stream.encoding or "utf-8"
-        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        stream.flush()
+    console.write(f"sunglint: {text}\n")

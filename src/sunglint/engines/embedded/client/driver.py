@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shlex
 import sys
@@ -10,6 +9,7 @@ import threading
 
 from msgspec import structs
 
+from sunglint.core import console
 from sunglint.core.engine import SessionConfig
 from sunglint.engines.embedded import wire
 from sunglint.engines.embedded.client.engine import EmbeddedEngine
@@ -53,18 +53,9 @@ def _uncaught_error() -> str | None:
 
 def _show_output(output: wire.Output) -> None:
     lines = output.data.decode(errors="replace").removesuffix("\n").split("\n")
-    _write(output.is_stderr, "".join(f"({output.source}) {line}\n" for line in lines))
+    console.write("".join(f"({output.source}) {line}\n" for line in lines), output.is_stderr)
 
 
 def _show_notice(notice: wire.Notice) -> None:
     if not (notice.unhandled_error and os.environ.get("RAY_IGNORE_UNHANDLED_ERRORS") == "1"):
-        _write(True, f"sunglint: {notice.text.rstrip()}\n")
-
-
-def _write(to_stderr: bool, text: str) -> None:
-    stream = sys.stderr if to_stderr else sys.stdout
-    # A closed or broken stream is no reason to fail whatever happened to read this message.
-    with contextlib.suppress(OSError, ValueError, AttributeError, RuntimeError):
-        encoding = getattr(stream, "encoding", None) or "utf-8"
-        stream.write(text.encode(encoding, "replace").decode(encoding))
-        stream.flush()
+        console.write(f"sunglint: {notice.text.rstrip()}\n")
