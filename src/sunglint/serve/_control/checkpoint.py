@@ -18,12 +18,11 @@ from typing import Any
 from msgspec import Struct, structs
 
 from sunglint.serve._control.reconciler import Reconciler
+from sunglint.serve._control.twin_files import TwinFiles
 from sunglint.serve._definition.settings import HTTPOptions, LoggingConfig, ProxyLocation
 from sunglint.serve._definition.specs import AppSpec
 
 logger = logging.getLogger("sunglint.serve")
-
-_STATE = "state"
 
 
 class Saved(Struct):
@@ -43,6 +42,7 @@ class Checkpoint:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._code: dict[str, dict[str, bytes]] = {}
+        self._state = TwinFiles(os.path.join(folder, "state"))
         self._failing = False
         os.makedirs(folder, mode=0o700, exist_ok=True)
         found = os.lstat(folder)
@@ -50,10 +50,9 @@ class Checkpoint:
             raise PermissionError(f"Serve keeps its state in {folder}, which is not private.")
 
     def load(self) -> Saved | None:
-        try:
-            saved: Saved = self._read(_STATE)
-        except FileNotFoundError:
+        if (state := self._state.read()) is None:
             return None
+        saved: Saved = pickle.loads(state)
         for name in os.listdir(self._folder):
             if name.endswith(".code"):
                 self._code[name.removesuffix(".code")] = self._read(name)
@@ -61,13 +60,12 @@ class Checkpoint:
 
     def save(self, saved: Saved) -> None:
         try:
-            self._write(_STATE, saved)
+            self._state.write(pickle.dumps(saved, pickle.HIGHEST_PROTOCOL))
         except OSError as error:
             if not self._failing:
                 logger.error("Serve would not survive a restart of its controller: %s", error)
             self._failing = True
-            with contextlib.suppress(OSError):  # An old state would be worse than none.
-                os.unlink(os.path.join(self._folder, _STATE))
+            self._state.clear()  # An old state would be worse than none.
         else:
             self._failing = False
 
