@@ -153,6 +153,39 @@ def test_a_training_run_ends_with_its_caller_unless_it_has_ended_itself(store, m
         )
 
 
+@pytest.mark.parametrize("gone", ["job", "worker", "session"])
+def test_a_datasets_execution_ends_with_its_process_unless_it_ends_itself(store, make, gone):
+    def began(name, **caller):
+        fields = {"state": "RUNNING", **caller}
+        return [
+            LibraryEvent("data.state", name, 0, 1.0, fields | {"wall_s": 0}),
+            LibraryEvent("data.progress", name, 1, 2.0, fields | {"wall_s": 1}),
+        ]
+
+    def ended(name):
+        return LibraryEvent("data.state", name, 2, 3.0, {"state": "FINISHED", "wall_s": 2})
+
+    job, worker = {"job_id": f"{1:016x}"}, {"worker_id": f"{7:016x}"}
+    callers = [
+        make.job("FAILED" if gone == "job" else "RUNNING"),
+        make.worker(alive=gone != "worker"),
+    ]
+    history = store(
+        [*began("job", **job), *began("worker", **worker), *began("done", **job), ended("done")],
+        began("heard late", **job),
+        callers,
+        [ended("heard late")],
+        ended=gone == "session",
+    )
+    last = {row["subject"]: row["fields"] for row in history.rows(EVENTS, Query())}
+    assert {name: (fields["state"], fields["wall_s"]) for name, fields in last.items()} == {
+        "done": ("FINISHED", 2),
+        "heard late": ("FINISHED", 2),
+        "job": ("RUNNING" if gone == "worker" else "ABORTED", 1),
+        "worker": ("RUNNING" if gone == "job" else "ABORTED", 1),
+    }
+
+
 def test_past_the_total_size_ended_sessions_go_and_then_rows(store, make):
     def batches(count):
         yield [make.definition(), make.attempt(10**6, "FAILED", at=1.0)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sqlite3
 
 from sunglint.history.attempts import add_ended_counts
+from sunglint.history.executions import abort_all_orphans
 from sunglint.history.schema import OPEN
 from sunglint.history.training_runs import abort_orphans
 
@@ -42,3 +43,4 @@ def end_session(db: sqlite3.Connection, ending: str, *, at: float | None = None)
         for statement in _CLOSE_ALL:
             db.execute(statement, values)
         abort_orphans(db)
+        abort_all_orphans(db)

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from sunglint._version import __version__
-from sunglint.history import closing, folders, retention
+from sunglint.history import closing, executions, folders, retention
 from sunglint.history.attempts import shorten, write_attempts, write_dropped
 from sunglint.history.events import (
     ActorState,
@@ -47,6 +47,7 @@ class Store:
         self._log_bytes = self._library_events = 0
         self._attempts_at_most = 0
         self._check_disk_at = 0
+        self._executions: set[str] = set()
         self._restart_wal_at = _LONGEST_WAL_BYTES
         make_private_dir(folder)
         with contextlib.ExitStack() as resources:
@@ -85,9 +86,12 @@ class Store:
                 "INSERT OR IGNORE INTO library_events VALUES (NULL, ?, ?, ?, ?, ?)",
                 map(_row, others[LibraryEvent]),
             ).rowcount
+            running = executions.follow(db, self._executions, others[LibraryEvent])
             if others.keys() & {JobState, WorkerState, ActorState}:
                 abort_orphans(db)
+            running = executions.abort_orphans(db, running)
             db.execute("UPDATE session SET updated_at = ?", (time.time(),))
+        self._executions = running
         self._attempts_at_most += len(attempts)
         self._library_events += max(0, library_events)
         self._log_bytes += sum(len(chunk.data) for chunk in others[LogChunk])
