@@ -13,7 +13,7 @@ import pytest
 
 import sunglint
 from sunglint import train
-from sunglint.exceptions import RayActorError, TaskCancelledError
+from sunglint.exceptions import RayActorError, RayError, TaskCancelledError
 from sunglint.train import Fault, Result
 from sunglint.train._controller.signals import SignalGate
 from sunglint.train.callback import ControllerCallback
@@ -127,6 +127,29 @@ def test_fit_in_an_actor_that_is_killed_leaves_nothing_and_resumes(stop_and_resu
     launched = launcher.launch.remote()
     assert stop_and_resume(lambda: sunglint.kill(launcher)).fault.kind == "abort"
     with pytest.raises(RayActorError):
+        sunglint.get(launched)
+
+
+@embedded_only
+def test_the_actors_that_clear_up_after_fit_come_back_if_they_are_killed_first(
+    stop_and_resume, tmp_path, eventually
+):
+    def pid_of(class_name, restarts):
+        alive = [("class_name", "=", class_name), ("state", "=", "ALIVE")]
+        actors = list_actors(filters=[*alive, ("num_restarts", "=", restarts)])
+        return actors and actors[0].pid
+
+    def stop():
+        worker = psutil.Process(int(os.readlink(tmp_path / "pid")))
+        for name in ("_Canary", "_Janitor"):
+            os.kill(eventually(lambda name=name: pid_of(name, restarts=0)), signal.SIGKILL)
+            eventually(lambda name=name: pid_of(name, restarts=1))
+        assert worker.is_running()
+        sunglint.cancel(launched, force=True)
+
+    launched = sunglint.remote(lambda: exec(TRAIN, {"storage": str(tmp_path)})).remote()
+    assert stop_and_resume(stop).fault == Fault("abort", "killed")
+    with pytest.raises(RayError):
         sunglint.get(launched)
 
 

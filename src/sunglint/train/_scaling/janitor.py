@@ -2,7 +2,8 @@
 
 An interrupt may come between asking for a group and getting its handle. And if the task or actor
 that called `fit()` is killed, its actors die with it, but its groups last as long as the job. So a
-detached actor waits there for an ordinary one to die, and then sweeps.
+detached actor waits there for an ordinary one to die, and then sweeps. Each of the two comes
+back if only its own process is killed.
 """
 
 from __future__ import annotations
@@ -60,7 +61,8 @@ def sweep(run_id: str) -> None:
 
 
 def _actor(cls: type, **options: Any) -> Any:
-    return remote(num_cpus=0, scheduling_strategy="DEFAULT", **options)(cls)
+    restarting: dict[str, Any] = {"max_restarts": -1, "max_task_retries": -1}
+    return remote(num_cpus=0, scheduling_strategy="DEFAULT", **restarting, **options)(cls)
 
 
 class _Canary:
