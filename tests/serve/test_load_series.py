@@ -11,7 +11,7 @@ from sunglint.serve._autoscaling.intake import Intake
 from sunglint.serve._autoscaling.journal import LoadJournal
 from sunglint.serve._autoscaling.load import DeploymentLoad
 from sunglint.serve._autoscaling.reports import QUEUED, RUNNING, Load, Report
-from sunglint.serve._autoscaling.series import StepSeries, merge
+from sunglint.serve._autoscaling.series import StepSeries, differences
 from sunglint.serve._autoscaling.store import MOST_STEPS, Store, Summary
 from sunglint.serve.autoscaling_policy import TimeStampedValue, merge_windows
 
@@ -20,6 +20,16 @@ SEEDS = range(40)
 
 def steps(*points):
     return StepSeries(*zip(*points, strict=True))
+
+
+def merge(sources):
+    """The sum at every moment, as a store builds it."""
+    total = StepSeries()
+    total.add(
+        [time for source in sources for time in source.times],
+        [change for source in sources for change in differences(source.values, 0)],
+    )
+    return total
 
 
 def random_series(rng, end=40, most=12):

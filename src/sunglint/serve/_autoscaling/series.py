@@ -140,18 +140,6 @@ class StepSeries:
         return slice(max(0, bisect_right(self.times, start) - 1), bisect_right(self.times, end))
 
 
-def merge(sources: Iterable[StepSeries]) -> StepSeries:
-    """The sum at every moment. A source adds nothing until its first step."""
-    times: list[float] = []
-    changes: list[float] = []
-    for source in sources:
-        times += source.times
-        changes += differences(source.values, 0)
-    total = StepSeries()
-    total.add(times, changes)
-    return total
-
-
 def differences(values: list[float], before: float) -> list[float]:
     return list(map(sub, values, [before, *values]))
 

@@ -75,7 +75,7 @@ def group_can_fit(state: State, group: Group) -> bool:
     return group.possible
 
 
-def group_needs(state: State, group: Group) -> str:
+def _group_needs(group: Group) -> str:
     spec = group.spec
     kinds = Counter(
         describe_resources(bundle) + (f" on a node with {selector.to_dict()}" if selector else "")
@@ -88,7 +88,7 @@ def group_needs(state: State, group: Group) -> str:
 def group_misfit(state: State, group: Group) -> str:
     names = {name for bundle in group.spec.bundles for name, _ in bundle}
     nodes = _list_nodes(state, names, with_labels=any(group.spec.selectors))
-    return f"{group_needs(state, group)}, but {nodes}."
+    return f"{_group_needs(group)}, but {nodes}."
 
 
 def why_group_waiting(state: State, group: Group) -> Reason:
@@ -96,7 +96,7 @@ def why_group_waiting(state: State, group: Group) -> Reason:
         return Reason(f"{group_misfit(state, group)} It waits for nodes to join.", stuck=True)
     names = {name for bundle in group.spec.bundles for name, _ in bundle}
     holders = _holders(state, [node.pool for node in state.nodes.values()], names)
-    text = f"{group_needs(state, group)}, and waits for: {_list_holders(holders)}."
+    text = f"{_group_needs(group)}, and waits for: {_list_holders(holders)}."
     return Reason(text, stuck=True)
 
 
