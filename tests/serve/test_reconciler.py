@@ -351,14 +351,15 @@ def test_where_nodes_can_join_a_deploy_waits_and_says_for_what():
     assert (world.ended, world.status()) == ({}, ("DEPLOYING", "No CPU."))
 
 
-def test_a_deploy_gives_up_on_resources_that_other_work_keeps():
+@pytest.mark.parametrize("loading_s", [0, 30])
+def test_a_deploy_gives_up_on_resources_that_other_work_keeps(loading_s):
     world = World()
     world.tell(deploying(app("v1")))
-    world.now = PLACEMENT_PATIENCE_S - 1
-    world.tell(m.Stalled("Model#1", "No CPU."))
+    world.now = loading_s + PLACEMENT_PATIENCE_S - 1
+    world.tell(m.Stalled("Model#1", "No CPU.", loading_s))
     assert world.ended == {}
     world.now += 1
-    world.tell(m.Stalled("Model#1", "No CPU."))
+    world.tell(m.Stalled("Model#1", "No CPU.", loading_s))
     assert (world.ended, world.stopping) == ({"v1": "No CPU."}, ["Model#1"])
 
 

@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Set
 
+from sunglint.serve._control import messages as m
 from sunglint.serve._control.capacity import Room, no_room
 from sunglint.serve._control.fleet import Fleet
 from sunglint.serve._control.state import NOT_READY, App, Goal, Replica, State
@@ -33,11 +34,11 @@ def start_missing(fleet: Fleet, app: App) -> None:
             return
 
 
-def on_stalled(fleet: Fleet, app: App, replica: Replica, reason: str) -> None:
-    goal = replica.goal
+def on_stalled(fleet: Fleet, app: App, replica: Replica, stall: m.Stalled) -> None:
+    goal, reason = replica.goal, stall.reason
     if replica.release is not app.target or _make_room(fleet, app, goal, _rivals(fleet, app, goal)):
         return
-    if fleet.can_grow or fleet.now - replica.created_at < PLACEMENT_PATIENCE_S:
+    if fleet.can_grow or fleet.now - replica.created_at - stall.loading_s < PLACEMENT_PATIENCE_S:
         goal.troubled(reason)
     else:
         _cannot_start(fleet, app, goal, reason)

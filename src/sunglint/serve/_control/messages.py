@@ -42,6 +42,8 @@ class Stalled(ReplicaEvent):
     """It has no node yet, because others hold what it needs."""
 
     reason: str
+    loading_s: float = 0.0
+    """How long it waited for its template, before it asked for anything."""
 
 
 class Placed(ReplicaEvent):

@@ -206,8 +206,8 @@ class Reconciler:
                 self._on_updated(app, replica, error)
             case m.Failed(_, reason):
                 self._on_failure(app, replica, reason)
-            case m.Stalled(_, reason) if replica.state is State.PENDING:
-                on_stalled(fleet, app, replica, reason)
+            case m.Stalled() if replica.state is State.PENDING:
+                on_stalled(fleet, app, replica, event)
 
     def _on_updated(self, app: App, replica: Replica, error: str | None) -> None:
         assert replica.told is not None

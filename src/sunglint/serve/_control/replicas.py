@@ -49,6 +49,12 @@ class _Health(NamedTuple):
     timeout_s: float
 
 
+class _Unplaced(NamedTuple):
+    start: m.Start
+    since: float
+    loading_s: float
+
+
 class Replicas:
     def __init__(
         self,
@@ -66,7 +72,7 @@ class Replicas:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         """What starts or updates each replica."""
         self._watches: dict[str, tuple[_Health, asyncio.Task[None]]] = {}
-        self._unplaced: dict[str, tuple[float, m.Start]] = {}
+        self._unplaced: dict[str, _Unplaced] = {}
         self._stall_watch: asyncio.Task[None] | None = None
 
     def carry_out(self, command: m.ReplicaCommand) -> None:
@@ -109,14 +115,15 @@ class Replicas:
     async def _place(self, command: m.Start) -> None:
         from sunglint.serve._replica.actor import ServeReplica
 
-        replica_id = command.replica_id
+        replica_id, began = command.replica_id, time.monotonic()
         if (actor := self._wards.get(replica_id)) is None:
             options = _actor_options(command.deployment, command.avoid)
             if command.deployment.preload and self._engine.capabilities.has_templates:
                 options["_preload"] = (*PRELOAD, *command.deployment.preload)
                 await _load_template(options)
             actor = self._wards.start(ServeReplica, replica_id, **options)
-        self._unplaced[replica_id] = time.monotonic(), command
+        now = time.monotonic()
+        self._unplaced[replica_id] = _Unplaced(command, now, now - began)
         if self._stall_watch is None or self._stall_watch.done():
             self._stall_watch = spawn(self._explain_stalls())
         try:
@@ -127,17 +134,18 @@ class Replicas:
     async def _explain_stalls(self) -> None:
         while self._unplaced:
             await asyncio.sleep(_STALLED_AFTER_S)
-            oldest: dict[tuple[str, str], m.Start] = {}
-            for since, start in self._unplaced.values():
-                if time.monotonic() - since >= _STALLED_AFTER_S / 2:
-                    oldest.setdefault((start.app, start.deployment.name), start)
+            oldest: dict[tuple[str, str], _Unplaced] = {}
+            for each in self._unplaced.values():
+                if time.monotonic() - each.since >= _STALLED_AFTER_S / 2:
+                    oldest.setdefault((each.start.app, each.start.deployment.name), each)
             nodes = self._engine.nodes() if oldest else []
-            for (app, name), start in oldest.items():
+            for (app, name), (start, _, loading_s) in oldest.items():
                 spec, target = start.deployment, self._saved.reconciler.apps[app].target
                 free = Room([n for n in nodes if n.node_id not in start.avoid], free_now=True)
                 if target is not None and name in target.goals and not free.take(app, spec):
                     size, left = target.goals[name].size, free.left_for(spec.placement)
-                    self._tell(m.Stalled(start.replica_id, no_room(spec, size, nodes, left)))
+                    reason = no_room(spec, size, nodes, left)
+                    self._tell(m.Stalled(start.replica_id, reason, loading_s))
 
     async def _build(self, command: m.Build, code: bytes) -> None:
         replica_id, briefing = command.replica_id, self._with_logging(command.briefing)
