@@ -61,6 +61,8 @@ soak: $(VENV)/installed
 	SUNGLINT_TEST_CHANGES=50 SUNGLINT_TEST_REQUESTS=1000000 \
 		$(BIN)/pytest --timeout 3600 -s tests/serve/test_endurance.py
 	SUNGLINT_TEST_REHEARSE=1 $(BIN)/pytest tests/gpu
+	SUNGLINT_TEST_FAULTS=1000 $(BIN)/pytest -m 'not ray' -s tests/faults/test_campaign.py
+	SUNGLINT_TEST_FAULTS=100 $(LOOPBACK_ONLY) $(BIN)/pytest -m ray -s tests/faults/test_campaign.py
 
 bench: $(VENV)/peers-installed
 	$(BIN)/python -m benchmarks $(ARGS)
