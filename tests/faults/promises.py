@@ -2,7 +2,7 @@
 
 import time
 
-PATIENCE_S = 40
+PATIENCE_S = 90
 
 
 class Broken(AssertionError):

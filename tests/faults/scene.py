@@ -19,6 +19,8 @@ class Scene:
         self.listeners, self.lanes = [], []
         self.excuses = {"No space left on device": {"fill disk"}}
         """The words of each error that may end a job, and the faults that allow it."""
+        if engine == "ray":  # There a node's blocks go with it, and none is computed twice.
+            self.excuses["needs blocks that were lost"] = {"kill node", "drain node"}
         self._notes = notes.Reader(folder / "notes")
         self._stopped = False
         os.environ[notes.VARIABLE] = str(folder / "notes")

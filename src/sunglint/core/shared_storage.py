@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,9 +11,11 @@ from typing import Any
 from sunglint.core import objects, session
 from sunglint.core.confinement import current_bounds
 from sunglint.core.decorator import remote
+from sunglint.core.engine import NodeInfo
 from sunglint.core.labels import Selector
 from sunglint.core.refs import ObjectRef
 from sunglint.core.strategies import NodeAffinitySchedulingStrategy
+from sunglint.exceptions import RayError
 
 RunOnNode = Callable[[str, Callable[[str], bool], str], ObjectRef[Any]]
 """Takes a node's id, a function and its argument, and starts that call on that node."""
@@ -41,7 +44,7 @@ def require_shared_folder(
     others = [
         node
         for node in engine.nodes()
-        if node.alive and node.node_id != own
+        if _takes_work(node) and node.node_id != own
         if selector.matches(node.labels) and bounds.matches(node.labels)
     ]
     if not others:
@@ -64,17 +67,30 @@ def require_shared_folder(
                 f"Could not check that every node sees {what} ({folder}): "
                 f"{', '.join(names)} did not answer in {_PROBE_TIMEOUT_S} s."
             )
-        answers = objects.get(probes)
+        blind = list(itertools.compress(others, map(_is_blind, others, probes)))
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.remove(marker)
-    if blind := [node for node, seen in zip(others, answers, strict=True) if not seen]:
+    if blind:
         listed = ", ".join(f"{node.hostname} (node {node.node_id[:8]})" for node in blind)
         raise ValueError(
             f"{what} is {folder}, which is on this machine but not on {listed}. What is written "
             "there would be lost. Use a folder that every node mounts"
             f"{', or a URI such as s3://' if takes_uris else ''}."
         )
+
+
+def _takes_work(node: NodeInfo) -> bool:
+    return node.alive and node.drain_deadline is None
+
+
+def _is_blind(node: NodeInfo, probe: ObjectRef[Any]) -> bool:
+    try:
+        return not objects.get(probe)
+    except RayError:
+        if any(n.node_id == node.node_id and _takes_work(n) for n in session.engine().nodes()):
+            raise
+        return False  # It has gone meanwhile, and so will write nothing.
 
 
 def _run_on_node(node_id: str, function: Callable[[str], bool], path: str) -> ObjectRef[Any]:
