@@ -9,7 +9,7 @@ JOBS ?= 2
 BIN = $(VENV)/bin
 LOOPBACK_ONLY = $(BIN)/python tools/loopback-only
 
-.PHONY: help demo test test-ray test-frameworks lint format soak bench clean
+.PHONY: help demo test test-ray test-frameworks test-package lint format soak bench clean
 .DELETE_ON_ERROR:
 
 help:
@@ -17,6 +17,7 @@ help:
 	@echo 'make test     run the tests          (ARGS="tests/data" JOBS=4)'
 	@echo 'make test-ray run the tests that start Ray, in a private network'
 	@echo 'make test-frameworks  test with Lightning, Transformers, XGBoost, LightGBM and real models'
+	@echo 'make test-package     install it in empty environments, also on Python 3.10 and 3.13'
 	@echo 'make lint     run ruff, mypy and import-linter'
 	@echo 'make format   apply what ruff can fix'
 	@echo 'make soak     run the random and kill campaigns at full size, and rehearse the GPU tests'
@@ -41,6 +42,11 @@ test-frameworks: $(VENV)/frameworks-installed
 	set -x; HF_HUB_CACHE="$$models" HF_HUB_OFFLINE=1 \
 		$$isolated $(BIN)/pytest -n $(JOBS) --dist loadfile $(or $(ARGS),tests/frameworks)
 
+# It installs from the package index, so it has no private network.
+test-package: $(VENV)/installed
+	$(BIN)/python -m pip install uv==0.13.15
+	$(BIN)/pytest --timeout 3600 $(or $(ARGS),tests/packaging)
+
 # All four run, so that one pass shows everything that is wrong.
 lint: $(VENV)/installed
 	@status=0; \
@@ -63,6 +69,7 @@ soak: $(VENV)/installed
 	SUNGLINT_TEST_REHEARSE=1 $(BIN)/pytest tests/gpu
 	SUNGLINT_TEST_FAULTS=1000 $(BIN)/pytest -m 'not ray' -s tests/faults/test_campaign.py
 	SUNGLINT_TEST_FAULTS=100 $(LOOPBACK_ONLY) $(BIN)/pytest -m ray -s tests/faults/test_campaign.py
+	$(MAKE) test-package
 
 bench: $(VENV)/peers-installed
 	$(BIN)/python -m benchmarks $(ARGS)
