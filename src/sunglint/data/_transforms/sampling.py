@@ -15,9 +15,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from sunglint.core.spelling import suggestion
 from sunglint.data._blocks import batching
 from sunglint.data._blocks.block import Block
+from sunglint.data._exchange.keys import require_columns
 from sunglint.data._execution.task import current_task
 from sunglint.data._plan.step import Columns, Step
 from sunglint.data._seeds import Seed
@@ -105,11 +105,7 @@ class HashSide(Step):
             if not block.num_rows:
                 yield block
                 continue
-            if self.column not in block.column_names:
-                raise ValueError(
-                    f"hash_column: there is no column {self.column!r}. "
-                    f"{suggestion(self.column, block.column_names)}"
-                )
+            require_columns(block.schema, [self.column], "hash_column")
             keys = block[self.column].combine_chunks()
             if pa.types.is_dictionary(keys.type):
                 keys = keys.dictionary_decode()

@@ -16,6 +16,7 @@ from msgspec import structs
 
 from sunglint.core import ray_alias, session
 from sunglint.core.environment import overlay
+from sunglint.core.remote_errors import frames_after
 from sunglint.core.specs import Environment
 from sunglint.core.spelling import suggestion
 from sunglint.serve import _hosting
@@ -153,11 +154,7 @@ def _resolved_annotation(function: Callable[..., Any], parameter: str) -> Any:
 
 
 def _users_traceback(error: BaseException) -> str:
-    frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(
-        (__file__, "<frozen importlib", importlib.__file__)
-    ):
-        frames = frames.tb_next
+    frames = frames_after(error, (__file__, "<frozen importlib", importlib.__file__))
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
