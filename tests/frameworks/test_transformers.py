@@ -99,6 +99,16 @@ class Mishaps(TrainerCallback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+class NotesRows(TrainerCallback):
+    """Keeps the rows of a worker's finished steps in a file, which outlasts the worker."""
+
+    def __init__(self, seen, folder):
+        self.seen, self.folder = seen, folder
+
+    def on_step_end(self, args, state, control, **kwargs):
+        (self.folder / f"rows-{rank()}-of-{args.world_size}").write_text(json.dumps(self.seen))
+
+
 def train_or_resume(trainer, folder, deaths=()):
     trainer.add_callback(Mishaps(folder, deaths))
     trainer.add_callback(RayTrainReportCallback())
@@ -172,6 +182,28 @@ def test_shards_train_one_model_and_resume_at_the_right_batch_of_any_pass(fit, t
     assert weights(BertForSequenceClassification.from_pretrained(saved)) == calm[0]
     assert not any(path.is_symlink() for path in saved.iterdir())
     assert sorted(os.listdir(tmp_path / "out")) == ["checkpoint-7", "checkpoint-8"]
+
+
+def test_a_shard_resumes_on_more_workers_with_each_row_that_was_left(fit, tmp_path):
+    def loop():
+        # 2 workers take 12 rows in 3 steps. 3 workers take the other 12 in 2.
+        trainer, seen = make_trainer(tmp_path / "out", batches("train", 2), max_steps=5), []
+        trainer.model.register_forward_pre_hook(
+            lambda _, __, given: seen.extend(given["input_ids"][:, 0].tolist()), with_kwargs=True
+        )
+        trainer.add_callback(NotesRows(seen, tmp_path))
+        return train_or_resume(trainer, tmp_path, deaths=[3])
+
+    arguments = {"trainer": TorchTrainer, "datasets": {"train": dataset(24)}}
+    with pytest.raises(train.WorkerGroupError, match="SIGKILL"):
+        fit(loop, **arguments)
+    result = fit(loop, scaling={"num_workers": 3}, **arguments)
+
+    zero, one, two = result.return_value
+    assert zero == one == two
+    assert [metrics["step"] for _, metrics in result.best_checkpoints] == [1, 2, 3, 4, 5]
+    seen = [row for file in tmp_path.glob("rows-*") for row in json.loads(file.read_text())]
+    assert sorted(seen) == [*range(24)]
 
 
 def test_hugging_faces_datasets_resume_when_each_rank_has_its_own_output_dir(fit, tmp_path):
