@@ -21,6 +21,7 @@ from sunglint.train._storage.layout import LOGS, log_file
 from sunglint.train._storage.story import ENDS, Attempt, Story, records
 
 _DEFAULT_STORAGE = "~/ray_results"
+_DEEPEST = 64
 _VALIDATION = ("checkpoint", "status", "seconds", "node_id", "reason", "error")
 
 
@@ -163,10 +164,12 @@ def _ms(at: float | None) -> int | None:
     return None if at is None else round(at * 1000)
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: Any, depth: int = 0) -> Any:
     """Strict JSON has no NaN or Infinity, so those become text."""
+    if depth == _DEEPEST and isinstance(value, dict | list):
+        return "..."
     if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
+        return {key: _finite(each, depth + 1) for key, each in value.items()}
     if isinstance(value, list):
-        return list(map(_finite, value))
+        return [_finite(each, depth + 1) for each in value]
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -18,6 +18,8 @@ _UNSUPPORTED = (
     *("conda", "container", "image_uri", "java_jars", "nsight"),
     *("py_executable", "worker_process_setup_hook"),
 )
+_UNSENDABLE = "[\0\ud800-\udfff]"
+"""The system takes no NUL, and workers are sent only what UTF-8 can hold."""
 
 
 class RuntimeEnv(dict[str, Any]):
@@ -124,8 +126,11 @@ def _env_vars(variables: Any, option: str) -> tuple[tuple[str, str], ...]:
         # The value stays out of the message: it may be a secret.
         if not isinstance(name, str) or not isinstance(value, str):
             raise TypeError(f"{option}[{name!r}] must be a str, not {type(value).__name__}.")
-        if not name or "=" in name or "\0" in name + value:
-            raise ValueError(f"{option}[{name!r}] is not a valid environment variable.")
+        if not name or "=" in name or re.search(_UNSENDABLE, name + value):
+            raise ValueError(
+                f"{option}[{name!r}] is not a valid environment variable. That needs a name "
+                "without '=', and UTF-8 text without NUL."
+            )
     return tuple(sorted(variables.items()))
 
 
@@ -137,6 +142,8 @@ def _local_path(value: Any, option: str) -> str:
     path: str = os.fspath(value)
     if "://" in path:
         raise ValueError(f"{option} takes local paths, not {path!r}. Download it first.")
+    if re.search(_UNSENDABLE, path):
+        raise ValueError(f"{option} takes paths in UTF-8 and without NUL, not {path!r}.")
     path = os.path.abspath(os.path.expanduser(path))
     if not os.path.exists(path):
         raise ValueError(f"{option}: {path} does not exist.")

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from importlib import metadata
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 
 # UTF-32's mark begins with UTF-16's. `pip freeze > file` writes UTF-16 in Windows PowerShell.
 _ENCODINGS = (
@@ -85,13 +85,24 @@ def _joined_lines(text: str) -> Iterator[tuple[int, str]]:
 def _parse(lines: list[tuple[str, str]], folder: str, option: str, seen: set[str]) -> Iterator[str]:
     for place, raw in lines:
         line = " ".join(_COMMENT.sub("", raw).split())
+        if "\0" in line or re.search("[\ud800-\udfff]", line):
+            raise ValueError(f"{place}: {line!r:.200} is not text.")
         if included := _INCLUDE.fullmatch(line):
             yield from _parse_file(os.path.join(folder, included[1].strip("\"'")), option, seen)
         elif line and not _DOWNLOAD_OPTION.match(line):
             try:
-                yield str(Requirement(line.split(" --")[0]))
-            except InvalidRequirement:
+                yield _checkable(line.split(" --")[0])
+            except (ValueError, KeyError, RecursionError):
                 raise ValueError(
                     f"{place}: {line!r} is not a requirement. Sunglint checks packages and does "
                     "not install them, so name each one, as in 'numpy>=2'."
                 ) from None
+
+
+def _checkable(text: str) -> str:
+    """Its normal spelling. Some parse and then fail to compare, which must not be in a worker."""
+    requirement = Requirement(text)
+    requirement.specifier.contains("1")
+    if requirement.marker is not None:
+        requirement.marker.evaluate({"extra": ""})
+    return str(requirement)

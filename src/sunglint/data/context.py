@@ -121,7 +121,11 @@ class DataContext(_Settings):
 
     def _checked(self) -> DataContext:
         """A copy for one execution, after a check of what was assigned."""
-        options = self.execution_options
+        if not isinstance(options := self.execution_options, ExecutionOptions):
+            raise TypeError(f"execution_options must be an ExecutionOptions, not {options!r}.")
+        for name in ("resource_limits", "exclude_resources"):
+            if not isinstance(given := getattr(options, name), ExecutionResources | None):
+                raise TypeError(f"{name} must be an ExecutionResources, not {given!r}.")
         for name, amount in self._excluded.items():
             check_amount(amount, f"exclude_resources.{name}")
         whole_number(self.target_min_block_size, "target_min_block_size", least=0)
@@ -143,6 +147,8 @@ class DataContext(_Settings):
             check_amount(amount, f"resource_limits.{name}")
         if self.execution_no_progress_timeout_s != -1:
             check_amount(self.execution_no_progress_timeout_s, "execution_no_progress_timeout_s")
+        if self.wait_for_min_actors_s not in (-1, math.inf):
+            check_amount(self.wait_for_min_actors_s, "wait_for_min_actors_s")
         return self.copy()
 
     @property

@@ -17,6 +17,8 @@ from sunglint.history.events import Event, Id
 
 _LENGTH = struct.Struct("<Q")
 _DEEPEST = 12
+UNREADABLE = (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError)
+"""What decoding events can raise, since their fields may hold any value."""
 
 
 class Batch(Struct, array_like=True, tag=1):
@@ -84,15 +86,21 @@ def take_frames(buffer: bytearray) -> list[bytes]:
 
 
 def decode(body: bytes) -> Sequence[Message]:
-    """Decode one frame. A malformed event is dropped, and its batch is not."""
+    """Decode one frame. A malformed event is dropped, and its batch is not.
+
+    A frame that cannot be taken apart counts as one such event.
+    """
     try:
         return (_decoder.decode(body),)
-    except msgspec.ValidationError:
-        parts = msgspec.msgpack.decode(body, type=tuple[int, list[msgspec.Raw]])[1]
+    except UNREADABLE:
+        try:
+            parts = msgspec.msgpack.decode(body, type=tuple[int, list[msgspec.Raw]])[1]
+        except UNREADABLE:
+            return (Dropped(others={"invalid": 1}),)
     events: list[Event] = []
     decoder = msgspec.msgpack.Decoder(Event)
     for part in parts:
-        with contextlib.suppress(msgspec.ValidationError):
+        with contextlib.suppress(*UNREADABLE):
             events.append(decoder.decode(part))
     return Batch(events), Dropped(others={"invalid": len(parts) - len(events)})
 

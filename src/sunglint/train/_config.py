@@ -20,6 +20,8 @@ from sunglint.train._hooks.manager import check_callback
 from sunglint.train._storage.layout import Storage, check_storage_path
 from sunglint.train.callback import RayTrainCallback
 
+_MOST_WORKERS = 1_000_000
+
 
 def refuse(owner: str, **arguments: Any) -> None:
     """Raise if any of these arguments, which Ray has and Sunglint lacks, was given."""
@@ -83,6 +85,10 @@ class ScalingConfig:
         removed("ScalingConfig", "Use resources_per_worker.", trainer_resources=trainer_resources)
         refuse("ScalingConfig", use_tpu=use_tpu, topology=topology)
         self.num_workers = _worker_count(self.num_workers)
+        if self.max_workers > _MOST_WORKERS:
+            raise ValueError(
+                f"num_workers may be at most {_MOST_WORKERS:,}, not {self.max_workers}."
+            )
         self.use_gpu = check_flag(self.use_gpu, "use_gpu")
         self.elastic_resize_monitor_interval_s = check_amount(
             self.elastic_resize_monitor_interval_s, "elastic_resize_monitor_interval_s"

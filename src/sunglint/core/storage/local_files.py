@@ -35,7 +35,11 @@ def check_folder_name(value: Any, name: str) -> None:
 
 
 def check_length(value: str, name: str) -> None:
-    if len(os.fsencode(value)) > _LONGEST_NAME:
+    try:
+        encoded = os.fsencode(value)
+    except UnicodeEncodeError:
+        raise ValueError(f"{name} has a character that no file's name can: {value!r}.") from None
+    if len(encoded) > _LONGEST_NAME:
         raise ValueError(f"{name} must be at most {_LONGEST_NAME} bytes long.")
 
 

@@ -53,6 +53,9 @@ def _protocols(filesystem: Any) -> set[str]:
 def check_path(path: Any, what: str) -> str:
     if not isinstance(path, str | os.PathLike) or not isinstance(text := os.fspath(path), str):
         raise TypeError(f"{what} must be a path or a URI, not a {type(path).__name__}.")
+    # The path stays out of the message: a URI may hold a secret.
+    if re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):
+        raise ValueError(f"{what} holds a NUL or half of a character, which no path can.")
     return text
 
 

@@ -13,6 +13,8 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import posixpath
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeVar
 
@@ -61,6 +63,18 @@ class _Commit(msgspec.Struct, frozen=True):
     inputs: int
     rows: int
     next_task: int
+
+    def flaw(self) -> str | None:
+        """What no job can have written. The files may get deleted, so none may lead elsewhere."""
+        for name in self.files:
+            if "\0" in name or posixpath.normpath(name).split("/")[0] in ("", ".", ".."):
+                return f"{name!r} is not a file of the output"
+        for low, high, file in self.ids:
+            fits = all(isinstance(each, str) or -(2**63) <= each < 2**63 for each in (low, high))
+            is_named = file is None or re.fullmatch(r"\w{1,64}\.parquet", file, re.ASCII)
+            if not (type(low) is type(high) and fits and is_named):
+                return f"{[low, high, file]!r:.200} is not a range of ids"
+        return "a count is negative" if min(self.inputs, self.rows, self.next_task) < 0 else None
 
 
 class Checkpoint:
@@ -185,7 +199,7 @@ class Checkpoint:
         return sum(name.endswith(".json") for name in (self.place / _COMMITS).names())
 
     def _files(self, number: int) -> list[str]:
-        return self._load(self._record(number), _Commit).files
+        return self._read_commit(number).files
 
     def _load_commits(self) -> None:
         count = self._count_commits()
@@ -198,21 +212,29 @@ class Checkpoint:
         commits = for_each(self.place, self._load_commit, range(count))
         self._commits = count
         self._ranges = [each for commit in commits for each in commit.ids]
+        if len({type(each.low) for each in self._ranges}) > 1:
+            raise self._unusable("is damaged: some of its ids are text and some are integers")
         self._inputs = sum(commit.inputs for commit in commits)
         self.next_task = commits[-1].next_task if commits else 0
         rows = sum(commit.rows for commit in commits)
         logger.info("Resuming from %s, where %s rows are committed.", self.place, f"{rows:,}")
 
     def _load_commit(self, number: int) -> _Commit:
-        commit = self._load(self._record(number), _Commit)
+        commit = self._read_commit(number)
         if self._output and commit.files and not (self._output / commit.files[0]).exists():
             raise self._unusable(f"lists {self._output / commit.files[0]}, which is gone")
         return msgspec.structs.replace(commit, files=[])
 
+    def _read_commit(self, number: int) -> _Commit:
+        commit = self._load(file := self._record(number), _Commit)
+        if flaw := commit.flaw():
+            raise self._unusable(f"has damaged its {file.name} ({flaw})")
+        return commit
+
     def _load(self, file: Location, kind: type[T]) -> T:
         try:
             return msgspec.json.decode(file.read(), type=kind)
-        except (FileNotFoundError, msgspec.DecodeError) as error:
+        except (FileNotFoundError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise self._unusable(f"has lost or damaged its {file.name} ({error})") from None
 
     def _record(self, number: int) -> Location:

@@ -455,10 +455,13 @@ class Framing(Generic[M]):
     """Splits a byte stream into messages. It keeps no state, so it is thread-safe."""
 
     def __init__(self, message_type: Any) -> None:
-        self._decode = msgpack.Decoder(list[message_type]).decode
+        self._decode_frame = msgpack.Decoder(list[message_type]).decode
 
     def split(self, chunks: list[bytes]) -> tuple[list[M], list[bytes]]:
-        """Return the messages of all whole frames, and the chunks that are left over."""
+        """Return the messages of all whole frames, and the chunks that are left over.
+
+        A damaged frame raises DecodeError.
+        """
         data = chunks[0]
         if len(chunks) == 1:
             if len(data) - 4 == int.from_bytes(data[:4], "little"):
@@ -477,3 +480,9 @@ class Framing(Generic[M]):
             messages += self._decode(data[start + 4 : end])
             start = end
         return messages, [data[start:]] if start < size else []
+
+    def _decode(self, body: bytes) -> list[M]:
+        try:
+            return self._decode_frame(body)
+        except (UnicodeDecodeError, RecursionError) as error:
+            raise DecodeError(str(error)) from None

@@ -50,6 +50,7 @@ class AutoscalingPolicy:
 
     def __init__(
         self,
+        /,
         *,
         policy_function: str | Callable[..., Any] | None = None,
         policy_kwargs: Mapping[str, Any] | None = None,
@@ -183,7 +184,7 @@ class AutoscalingConfig:
     policy: AutoscalingPolicy = _option(AutoscalingPolicy.of, AutoscalingPolicy())  # noqa: RUF009
     model_fields_set: frozenset[str] = frozenset()
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, /, **settings: Any) -> None:
         refuse_others(settings, "autoscaling_config", _OPTIONS, {})
         for name in _OPTIONS:
             setattr(self, name, settings.get(name))

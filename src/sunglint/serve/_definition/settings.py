@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeVar
 from sunglint.core.arguments import check_count, check_int
 from sunglint.core.options import Check
 from sunglint.core.resources import check_amount
+from sunglint.core.storage.location import check_path
 from sunglint.serve._definition.checks import (
     check_flag,
     check_mapping,
@@ -65,7 +66,7 @@ class Settings:
     _option: ClassVar[str]
     _unsupported: ClassVar[Mapping[str, Any]] = {}
 
-    def __init__(self, **given: Any) -> None:
+    def __init__(self, /, **given: Any) -> None:
         names = [each.name for each in fields(self)]
         refuse_others(given, self._option, names, self._unsupported)
         for name in names:
@@ -93,7 +94,7 @@ class Settings:
 def _path(value: Any, name: str) -> str:
     """Absolute, since the process that opens it may run in another folder."""
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    return os.path.abspath(os.path.expanduser(check_name(text, name)))
+    return os.path.abspath(os.path.expanduser(check_path(check_name(text, name), name)))
 
 
 def _timeout(value: Any, name: str) -> float | None:
@@ -134,7 +135,7 @@ class HTTPOptions(Settings):
     response_write_timeout_s: float = _setting(check_period, 300.0)
     """How long a client may leave a reply unread."""
 
-    def __init__(self, **given: Any) -> None:
+    def __init__(self, /, **given: Any) -> None:
         if given.get("host", "") is None:
             raise ValueError('host needs an address. For no HTTP, use proxy_location="Disabled".')
         super().__init__(**given)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import yaml
@@ -11,6 +12,10 @@ Path = tuple[Any, ...]
 """Keys and list positions, from the top of a document."""
 
 _LARGEST_BYTES = 16 * 2**20
+_MOST_REPEATED_BYTES = 4 * 2**20
+_BYTES_PER_VALUE = 16
+_DEEPEST = 64
+_LONGEST_INT = 1000
 _MERGE = "tag:yaml.org,2002:merge"
 
 
@@ -34,7 +39,61 @@ class Document(NamedTuple):
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a key that is given twice, of which YAML would keep the last in silence."""
+    """Refuses a key that is given twice, and values that no later step could walk or send."""
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self._depth = self._repeated_bytes = 0
+        self._measures: dict[yaml.Node, tuple[int, int]] = {}
+        """Each finished node's size and height, with its aliases written out."""
+
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        if self._depth == _DEEPEST:
+            raise _fault(f"values are nested more than {_DEEPEST} deep", event)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        assert node is not None
+        if not isinstance(event, yaml.AliasEvent):
+            self._measures[node] = self._measure(node)
+            return node
+        if node not in self._measures:
+            raise _fault(f"*{event.anchor} is inside the value that it stands for", event)
+        size, height = self._measures[node]
+        self._repeated_bytes += size
+        if self._repeated_bytes > _MOST_REPEATED_BYTES:
+            raise _fault(f"aliases repeat more than {_MOST_REPEATED_BYTES >> 20} MiB", event)
+        if self._depth + height > _DEEPEST:
+            raise _fault(f"values are nested more than {_DEEPEST} deep", event)
+        return node
+
+    def _measure(self, node: yaml.Node) -> tuple[int, int]:
+        if isinstance(node, yaml.ScalarNode):
+            return _BYTES_PER_VALUE + len(node.value), 1
+        is_list = isinstance(node, yaml.SequenceNode)
+        inner = [self._measures[each] for each in (node.value if is_list else chain(*node.value))]
+        height = 1 + max((height for _, height in inner), default=0)
+        return _BYTES_PER_VALUE + sum(size for size, _ in inner), height
+
+    def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
+        node = super().compose_scalar_node(anchor)
+        try:
+            # JSON escapes an emoji as two halves, which PyYAML would leave apart.
+            node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeDecodeError:
+            raise _fault(f"{node.value!r:.60} holds half of a character", node) from None
+        if node.tag.endswith(":int") and len(node.value) > _LONGEST_INT:
+            raise _fault(f"a number has more than {_LONGEST_INT} digits", node)
+        return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+            kind = node.tag.rpartition(":")[2]
+            shown = f"{node.value!r:.60}" if isinstance(node, yaml.ScalarNode) else "this"
+            raise _fault(f"{shown} is not a valid {kind}. If it is text, quote it", node) from None
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -42,10 +101,14 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.tag != _MERGE:
                 if first := lines.get((key.tag, key.value)):
-                    problem = f"{key.value!r} is given twice, here and on line {first}"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                    # YAML would keep the last in silence.
+                    raise _fault(f"{key.value!r} is given twice, here and on line {first}", key)
                 lines[key.tag, key.value] = key.start_mark.line + 1
         return node
+
+
+def _fault(problem: str, where: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=where.start_mark)
 
 
 def read_document(path: str) -> Document:
@@ -56,6 +119,11 @@ def read_document(path: str) -> Document:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     if len(content) > _LARGEST_BYTES:
         raise ConfigError(f"{path} is larger than a config may be, {_LARGEST_BYTES >> 20} MiB.")
+    return parse_document(content, path)
+
+
+def parse_document(content: bytes, path: str) -> Document:
+    """`path` is what errors call it."""
     try:
         loader = _Loader(content)
         root = loader.get_single_node()
@@ -72,8 +140,9 @@ def read_document(path: str) -> Document:
         if not hint and "\N{NO-BREAK SPACE}".encode() in content:
             hint = " The file has a no-break space, which YAML does not take for a space."
         raise ConfigError(f"{path}:{line}: This is not valid YAML: {problem}.{hint}") from None
-    except (ValueError, RecursionError) as error:  # Such as a date that does not exist.
-        raise ConfigError(f"{path} is not valid YAML: {error}.") from None
+    except (ValueError, OverflowError):  # The scanner's, for such as "\UFFFFFFFF".
+        fault = "an escape or a number is out of range"
+        raise ConfigError(f"{path}:{loader.line + 1}: This is not valid YAML: {fault}.") from None
 
 
 def _line(node: yaml.Node, path: Path) -> int:

@@ -100,12 +100,18 @@ def is_time(cell: str) -> bool:
 def seconds(column: Column, time_format: str | None) -> list[float]:
     """Times from any origin, given as dates, as times of day or as numbers."""
     if time_format in _UNIT_S:
-        return [value * _UNIT_S[time_format] for value in numbers(column)]
+        times = [value * _UNIT_S[time_format] for value in numbers(column)]
+        for index in (index for index, each in enumerate(times) if math.isinf(each)):
+            raise column.error(index, "which is too large for a time.")
+        return times
     if time_format is not None:
-        return column.read(
-            lambda cell: _since_epoch(datetime.datetime.strptime(cell, time_format)),
-            f"which does not fit the format {time_format!r}.",
-        )
+        try:
+            return column.read(
+                lambda cell: _since_epoch(datetime.datetime.strptime(cell, time_format)),
+                f"which does not fit the format {time_format!r}.",
+            )
+        except re.error:
+            raise ValueError(f"the time format {time_format!r} repeats a field.") from None
     if first := _MOMENT.fullmatch(column.cells[0]):
         return _moments(column, first)
     if not is_time(_SPACED.sub("", column.cells[0])):

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import yaml
-
 from sunglint.core.resources import check_amount
 from sunglint.serve._autoscaling.config import AutoscalingConfig
 from sunglint.serve._definition.checks import check_mapping, refuse_others
 from sunglint.serve._definition.options import OPTIONS
-from sunglint.serve._files.document import read_document
+from sunglint.serve._files.document import parse_document, read_document
 from sunglint.serve._replay.simulation import Setting
 
 Found = TypeVar("Found")
@@ -28,11 +26,11 @@ def read_config(
 
     It may be a whole Serve config, one deployment's entry, or an `autoscaling_config` alone.
     """
-    try:
-        data = yaml.safe_load(given) if given.lstrip()[:1] == "{" else read_document(given).data
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"The config is not valid YAML or JSON: {error}") from None
-    entry = check_mapping(data, "The config")
+    if given.lstrip().startswith("{"):
+        document = parse_document(given.encode(errors="surrogatepass"), "--config")
+    else:
+        document = read_document(given)
+    entry = check_mapping(document.data, "The config")
     if "applications" in entry:
         entry = the_one(_autoscaled(entry["applications"]), app, deployment, "The config has")
     limits = {name: entry[name] for name in _LIMITS if entry.get(name) is not None}

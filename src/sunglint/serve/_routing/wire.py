@@ -10,11 +10,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import hmac
+import logging
 import os
 import struct
 from typing import Any, ClassVar, cast
 
-from msgspec import Struct, msgpack
+from msgspec import DecodeError, Struct, msgpack
+
+logger = logging.getLogger("sunglint.serve")
 
 MAX_PAYLOAD_BYTES = 2**31
 WINDOW_PARTS = 64
@@ -24,6 +27,7 @@ WINDOW_BYTES = 2**20
 _TOKEN = 32
 _LENGTH = struct.Struct("<I")
 _FLUSH_BYTES = 2**16
+_UNREADABLE = (DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class Message(Struct, array_like=True, gc=False):
@@ -148,13 +152,16 @@ def frame(message: Message) -> bytes:
 
 
 def unframe(data: bytes, decoder: msgpack.Decoder[Any]) -> list[Message]:
-    """The messages in `data`, or none unless it is whole frames."""
+    """The messages in `data`, or none unless it is whole, sound frames."""
     messages, end = [], 0
     while end + _LENGTH.size <= len(data):
         start = end + _LENGTH.size
         end = start + _LENGTH.unpack_from(data, end)[0]
         if end <= len(data):
-            messages += decoder.decode(data[start:end])
+            try:
+                messages += decoder.decode(data[start:end])
+            except _UNREADABLE:
+                return []
     return messages if end == len(data) else []
 
 
@@ -231,8 +238,15 @@ class Connection(asyncio.Protocol):
             end = _LENGTH.size + _LENGTH.unpack_from(unread)[0]
             if len(unread) < end:
                 return
-            with memoryview(unread) as view:
-                messages = self.decoder.decode(view[_LENGTH.size : end])
+            try:
+                with memoryview(unread) as view:
+                    messages = self.decoder.decode(view[_LENGTH.size : end])
+            except _UNREADABLE as error:
+                if not self.closed:
+                    peer = self.peer_role.decode()
+                    logger.error("Hanging up on a %s, whose frame is damaged: %s", peer, error)
+                self.close()
+                return
             del unread[:end]
             self.on_messages(messages)
 

@@ -14,7 +14,7 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
@@ -26,9 +26,15 @@ from sunglint.train._storage.metric_values import Metrics
 FORMAT = 1
 PAGE = ".index-"
 PAGE_ENTRIES = 32
-_OWN_NAME = re.compile(rf"({re.escape(STAGING)}|{re.escape(PAGE)})[^/\0]+")
+_OWN_NAME = re.compile(rf"({re.escape(STAGING)}|{re.escape(PAGE)})[ -.0-~]{{1,200}}")
+"""The rest is printable ASCII, without a slash."""
 
 T = TypeVar("T")
+
+LATEST_TIME = 2e11
+"""In Unix seconds. Dates end soon after."""
+_Time = Annotated[float, msgspec.Meta(ge=0, le=LATEST_TIME)]
+_Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Ranking(msgspec.Struct, frozen=True):
@@ -49,9 +55,9 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     """Its folder, relative to the run's."""
     metrics: Metrics
-    at: float | None = None
-    files: int = 0
-    size: int = 0
+    at: _Time | None = None
+    files: _Count = 0
+    size: _Count = 0
     """A folder with fewer files or bytes than were committed is not whole."""
     status: str = "COMMITTED"
     """The name of a ReportedCheckpointStatus."""
@@ -68,6 +74,9 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
             raise ValueError(f"{self.staged!r} is not a staging folder.")
 
 
+_Page = Annotated[list[Entry], msgspec.Meta(min_length=1)]
+
+
 class _Stored(msgspec.Struct):
     checkpoints: list[Entry]
     pages: list[str] = []
@@ -80,6 +89,9 @@ class _Stored(msgspec.Struct):
         for name in (*self.pages, *self.discard, *self.writing):
             if not _OWN_NAME.fullmatch(name):
                 check_checkpoint_name(name, "A name in the index")
+        for name in self.pages:
+            if not name.startswith(PAGE):
+                raise ValueError(f"{name!r} is not a page")
 
 
 @dataclass(frozen=True)
@@ -169,16 +181,17 @@ def read_index(folder: Location) -> Index:
             )
         stored = decode(file, text, _Stored)
         try:
-            pages = {
-                name: decode(folder / name, (folder / name).read(), list[Entry])
-                for name in stored.pages
-            }
+            pages = {name: _read_page(folder / name) for name in stored.pages}
         except FileNotFoundError as error:
             if text == (text := file.read()):  # Otherwise a live run has just replaced the page.
                 raise ValueError(f"{file} is damaged: a page of it is missing. {error}") from None
         else:
             discard, writing = frozenset(stored.discard), frozenset(stored.writing)
             return Index(stored.checkpoints, pages, stored.ranking, discard, writing)
+
+
+def _read_page(file: Location) -> list[Entry]:
+    return decode(file, file.read(), _Page)
 
 
 class _Versioned(msgspec.Struct):

@@ -29,6 +29,7 @@ from sunglint.history.training_runs import ATTEMPT_ENDS, KILLED
 from sunglint.train._controller.states import State
 from sunglint.train._faults import Fault
 from sunglint.train._storage.growing_file import parts
+from sunglint.train._storage.index import LATEST_TIME
 from sunglint.train._storage.layout import JOURNAL
 from sunglint.train._storage.metric_values import Metrics
 
@@ -38,11 +39,12 @@ Record = dict[str, Any]
 
 ENDS = frozenset(state.name for state in State if state.is_terminal)
 _NEEDED: dict[str, dict[str, Any]] = {
-    "state": {"state": str},
+    "state": {"state": str, "reason": str | None},
+    "progress": {"goodput": float | None},
     "attempt": {"workers": list},
     "report": {"metrics": dict},
     "failure": {"error": str},
-    "validation": {"checkpoint": str, "status": str},
+    "validation": {"checkpoint": str, "status": str, "metrics": dict | None},
     "ingest": {"dataset": str, "dropped_rows": int},
 }
 
@@ -165,7 +167,7 @@ def records(folder: Location) -> Iterator[Record]:
         for line in part.lines():
             try:
                 record = json.loads(line)
-            except ValueError:
+            except (ValueError, RecursionError):
                 # A last line with no end may be one that a live run is writing.
                 unreadable += line.endswith(b"\n") and not line.isspace()
                 continue
@@ -184,4 +186,5 @@ def _is_sound(record: Any) -> bool:
     if not isinstance(record, dict) or not isinstance(record.get("kind"), str):
         return False
     needed = {"at": int | float, "attempt": int, **_NEEDED.get(record["kind"], {})}
-    return all(isinstance(record.get(name), kind) for name, kind in needed.items())
+    is_typed = all(isinstance(record.get(name), kind) for name, kind in needed.items())
+    return is_typed and 0 <= record["at"] <= LATEST_TIME
