@@ -59,6 +59,7 @@ format: $(VENV)/installed
 
 soak: $(VENV)/installed
 	SUNGLINT_TEST_EXAMPLES=5000 $(BIN)/pytest --timeout 3600 tests/engines/embedded/test_scheduler_machine.py
+	SUNGLINT_TEST_EXAMPLES=5000 $(BIN)/pytest --timeout 3600 tests/fuzz
 	SUNGLINT_TEST_KILLS=100 $(BIN)/pytest --timeout 3600 -m 'not ray' -s tests/train/test_kills.py
 	SUNGLINT_TEST_PIPELINES=5000 $(BIN)/pytest -m 'not ray' tests/data/test_random_pipelines.py
 	SUNGLINT_TEST_SEEDS=20 $(BIN)/pytest --timeout 3600 tests/data/test_checkpoint.py -k killed_again

@@ -1,10 +1,11 @@
-"""The `sunglint` command: the table of commands, and how their errors are shown."""
+"""The `sunglint` command: the table of commands, and how they end."""
 
 from __future__ import annotations
 
+import os
 import sys
 
-from sunglint.cli.errors import CommandError, exit_with
+from sunglint.cli.errors import BAD_USAGE, INTERRUPTED, PIPE_CLOSED, CommandError, exit_with
 from sunglint.exceptions import RayError
 
 __all__ = ["main"]
@@ -43,10 +44,44 @@ def main(arguments: list[str] | None = None) -> None:
 
         run(arguments[1:])
 
+    try:
+        try:
+            _dispatch(arguments)
+        finally:
+            _flush()
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except BrokenPipeError:
+        sys.exit(PIPE_CLOSED)
+    except EXPECTED_ERRORS as error:
+        exit_with(error)
+
+
+def _dispatch(arguments: list[str]) -> None:
     from sunglint.cli.app import build_app
 
+    match arguments:
+        case ["--install-completion" | "--show-completion" as option, shell] if shell.isalpha():
+            # Typer would ignore the name, and act for the shell that it detects.
+            raise CommandError(f"{option} takes no shell's name. Run it in {shell}.", BAD_USAGE)
     wanted = [name for name in arguments[:1] if name in COMMANDS] or list(COMMANDS)
     try:
         build_app({name: COMMANDS[name] for name in wanted})(arguments, prog_name="sunglint")
-    except EXPECTED_ERRORS as error:
-        exit_with(error)
+    except SystemExit as ending:
+        # Typer ends with 1 for a closed pipe, and for Ctrl-C at a question.
+        cause = ending.__context__
+        while cause is not None:
+            if isinstance(cause, BrokenPipeError | KeyboardInterrupt):
+                raise cause from None
+            cause = cause.__context__
+        raise
+
+
+def _flush() -> None:
+    """Left to the interpreter's exit, a failure would print a traceback and end with 120."""
+    try:
+        if sys.stdout is not None:
+            sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise

@@ -31,8 +31,8 @@ def build_app(commands: Mapping[str, str]) -> typer.Typer:
     return app
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(context: typer.Context, asked: bool) -> None:
+    if asked and not context.resilient_parsing:
         print(f"sunglint {__version__}")
         raise typer.Exit
 
@@ -46,6 +46,8 @@ def _sunglint(
     ] = False,
 ) -> None:
     """Load data, train models and serve them through Ray's API.
+
+    The exit status is 0 for success, 1 for a failure, 2 for bad usage and 130 for Ctrl-C.
 
     Example: sunglint run my_ray_program.py
     """

@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 
 from sunglint.cli.errors import CommandError
-from sunglint.cli.history_options import reading
+from sunglint.cli.history_options import reading, session_names
 from sunglint.cli.output import note
 from sunglint.core.dashboard import Dashboard
 from sunglint.history import folders
@@ -25,7 +25,8 @@ def dashboard(
         str | None,
         typer.Argument(
             help="The session to open: a name, address or folder. By default the live session, "
-            "else the last one."
+            "else the last one.",
+            autocompletion=session_names,
         ),
     ] = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 0,

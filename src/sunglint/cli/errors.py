@@ -1,10 +1,12 @@
-"""The error that a command raises to end with one line and an exit status."""
+"""The exit statuses, and the error that a command raises to end with one line and one of them."""
 
 import sys
 from typing import NoReturn
 
 FAILED = 1
 BAD_USAGE = 2
+INTERRUPTED = 130
+PIPE_CLOSED = 141
 
 
 class CommandError(Exception):
@@ -16,5 +18,8 @@ class CommandError(Exception):
 
 
 def exit_with(error: Exception) -> NoReturn:
-    print(f"sunglint: {error}", file=sys.stderr)
+    text = str(error)
+    if isinstance(error, OSError) and error.strerror:
+        text = f"{error.filename}: {error.strerror}." if error.filename else error.strerror
+    print(f"sunglint: {text}", file=sys.stderr)
     sys.exit(error.exit_code if isinstance(error, CommandError) else FAILED)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,15 +24,22 @@ from sunglint.cli.output import Format, note, printable, show_rows, show_value
 from sunglint.history.query import Query
 from sunglint.history.resources import ACTORS, RESOURCES, TASKS
 
-_NAMES = ", ".join(RESOURCES).replace("_", "-")
+_WITH_IDS = tuple(name for name, each in RESOURCES.items() if each.base[0].kind == "id")
+_COUNTED = ("tasks", "actors", "objects")
+_Id = Annotated[str, typer.Argument(metavar="ID", help="As `sunglint list` shows it.")]
 _TASK_TABLE = (
     *("task_id", "attempt_number", "name", "state", "creation_time_ms", "duration_ms"),
     *("worker_pid", "error_type", "pending_reason"),
 )
 
 
+def _one_of(resources: Iterable[str]) -> Any:
+    names = [each.replace("_", "-") for each in resources]
+    return typer.Argument(help=f"One of: {', '.join(names)}.", autocompletion=lambda: names)
+
+
 def list_rows(
-    resource: Annotated[str, typer.Argument(help=f"One of: {_NAMES}.")],
+    resource: Annotated[str, _one_of(RESOURCES)],
     filters: Annotated[
         list[str] | None,
         typer.Option(
@@ -43,8 +51,8 @@ def list_rows(
     order_by: Annotated[
         str | None, typer.Option(help="A column; write --order-by=-COLUMN to reverse.")
     ] = None,
-    since: Annotated[str | None, typer.Option(help="An age (10m) or a time (ISO 8601).")] = None,
-    until: Annotated[str | None, typer.Option(help="An age (10m) or a time (ISO 8601).")] = None,
+    since: Annotated[str | None, typer.Option(help="From this age (10m) or ISO time.")] = None,
+    until: Annotated[str | None, typer.Option(help="Up to this age (10m) or ISO time.")] = None,
     detail: Annotated[bool, typer.Option("--detail", help="Show every column.")] = False,
     output: FormatOption = Format.table,
     session: SessionOption = None,
@@ -85,18 +93,17 @@ def list_rows(
 
 
 def get(
-    resource: Annotated[str, typer.Argument(help=f"One of: {_NAMES}.")],
-    identifier: Annotated[str, typer.Argument(metavar="ID")],
+    resource: Annotated[str, _one_of(_WITH_IDS)],
+    identifier: _Id,
     output: FormatOption = Format.yaml,
     session: SessionOption = None,
     timeout: TimeoutOption = 30,
 ) -> None:
-    """Show all that is known of one task, actor, job, node, worker or placement group.
+    """Show all that is known of one task, actor, node or the like.
 
     Example: sunglint get task 0000010000000007
     """
-    with_ids = tuple(name for name, each in RESOURCES.items() if each.base[0].kind == "id")
-    wanted = resource_named(resource, with_ids)
+    wanted = resource_named(resource, _WITH_IDS)
     with reading(session, timeout, wanted) as history:
         rows = history.find(wanted, identifier)
     if not rows:
@@ -108,18 +115,20 @@ def get(
 
 
 def summary(
-    resource: Annotated[str, typer.Argument(help="tasks, actors or objects.")] = "tasks",
+    resource: Annotated[str, _one_of(_COUNTED)] = "tasks",
     output: FormatOption = Format.table,
     session: SessionOption = None,
     timeout: TimeoutOption = 30,
 ) -> None:
-    """Count tasks by function and state, with their durations; or actors, or objects.
+    """Count tasks, actors or objects.
+
+    Tasks are counted by function and state, with their durations.
 
     Example: sunglint summary tasks
     """
     from sunglint.history import summaries
 
-    counted = resource_named(resource, ("tasks", "actors", "objects"))
+    counted = resource_named(resource, _COUNTED)
     with reading(session, timeout, counted) as history:
         result = getattr(summaries, f"summarize_{counted.name}")(history)
     if output in (Format.json, Format.yaml):
@@ -136,11 +145,11 @@ def summary(
 
 
 def explain(
-    identifier: Annotated[str, typer.Argument(metavar="ID")],
+    identifier: _Id,
     session: SessionOption = None,
     timeout: TimeoutOption = 30,
 ) -> None:
-    """Tell why a task, actor or placement group is pending, or how it failed.
+    """Tell why a task, actor or placement group waits or failed.
 
     Example: sunglint explain 0000010000000007
     """
@@ -156,7 +165,9 @@ def timeline(
     ] = None,
     session: SessionOption = None,
 ) -> None:
-    """Write a Chrome trace of every task attempt, for ui.perfetto.dev or chrome://tracing.
+    """Write a Chrome trace of every task attempt.
+
+    Open it in ui.perfetto.dev or chrome://tracing.
 
     Example: sunglint timeline -o trace.json
     """

@@ -21,6 +21,14 @@ if TYPE_CHECKING:
     from sunglint.engines.embedded.client.admin import Admin
     from sunglint.history.reader import History
 
+
+def session_names() -> list[str]:
+    """For completion. A shell evaluates what it is offered, so only plain names are."""
+    from sunglint.history.folders import session_folders
+
+    return [each.name for each in session_folders() if re.fullmatch(r"[\w.-]+", each.name)]
+
+
 SessionOption = Annotated[
     str | None,
     typer.Option(
@@ -28,9 +36,12 @@ SessionOption = Annotated[
         "--address",
         "-s",
         help="A session's name, address or folder. By default the live session, else the last one.",
+        autocompletion=session_names,
     ),
 ]
-FormatOption = Annotated[Format, typer.Option("--format", case_sensitive=False)]
+FormatOption = Annotated[
+    Format, typer.Option("--format", case_sensitive=False, help="How to print it.")
+]
 TimeoutOption = Annotated[float, typer.Option(min=0.001, help="The most seconds to take.")]
 
 _SYNC_S = 5.0
@@ -108,7 +119,7 @@ def parse_filter(text: str, resource: Resource) -> query.Filter:
 
 def parse_age(text: str) -> float | None:
     """Seconds, from text such as "90s" or "7d"."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([smhdw])", text.strip())
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *([smhdw])", text.strip())
     return float(match[1]) * _UNITS[match[2]] if match else None
 
 
@@ -119,7 +130,7 @@ def parse_instant(option: str, text: str | None) -> float | None:
         return time.time() - age
     try:
         return datetime.datetime.fromisoformat(re.sub("Z$", "+00:00", text)).timestamp()
-    except ValueError:
+    except (ValueError, OverflowError):
         raise CommandError(
             f"{option} takes an age such as 10m, 2h or 7d, or a time such as 2025-01-31T14:00, "
             f"not {text!r}.",

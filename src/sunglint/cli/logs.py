@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
-import re
-import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sunglint.cli.errors import BAD_USAGE, CommandError
 from sunglint.cli.history_options import SessionOption, TimeoutOption, reading
-from sunglint.cli.output import note, printable
+from sunglint.cli.output import note, show_log
 
 if TYPE_CHECKING:
     from sunglint.history.logs import Source
     from sunglint.history.reader import History
 
 _KINDS = ("task", "actor", "worker", "job", "cluster")
-_HARMLESS = re.compile(r"(\x1b\[[0-9;]*m|\r)")
 
 
 def logs(
     kind: Annotated[
         str | None,
-        typer.Argument(help="task, actor, worker, job or cluster. Without it, every worker."),
+        typer.Argument(
+            help="task, actor, worker, job or cluster. Without it, every worker.",
+            autocompletion=lambda: list(_KINDS),
+        ),
     ] = None,
-    name: Annotated[str | None, typer.Argument(metavar="[ID]")] = None,
+    name: Annotated[
+        str | None, typer.Argument(metavar="ID", help="Its id; for cluster, a log's name.")
+    ] = None,
     identifier: Annotated[str | None, typer.Option("--id", help="The same as ID.")] = None,
     pid: Annotated[int | None, typer.Option(help="A worker's or actor's process.")] = None,
-    attempt_number: Annotated[int, typer.Option("--attempt-number", "-a", min=0)] = 0,
+    attempt_number: Annotated[
+        int, typer.Option("--attempt-number", "-a", min=0, help="Which attempt at a task.")
+    ] = 0,
     out: Annotated[bool, typer.Option("--out", help="Standard output alone.")] = False,
     err: Annotated[bool, typer.Option("--err", help="Standard error alone.")] = False,
     tail: Annotated[int, typer.Option(min=-1, help="The last lines only; -1 for all.")] = -1,
@@ -36,7 +40,9 @@ def logs(
     session: SessionOption = None,
     timeout: TimeoutOption = 3600,
 ) -> None:
-    """Show what a task, actor, worker or job wrote. `cluster` lists the logs' names, or shows one.
+    """Show what a task, actor, worker or job wrote.
+
+    `cluster` lists the logs' names, or shows one.
 
     Example: sunglint logs task 0000010000000007 --err
     """
@@ -46,6 +52,8 @@ def logs(
         raise CommandError(
             f"There is no log of {kind!r}. Choose from: {', '.join(_KINDS)}.", BAD_USAGE
         )
+    if identifier is not None and name is not None:
+        raise CommandError("Give ID or --id, not both.", BAD_USAGE)
     identifier = identifier or name
     stream = None if out == err else "err" if err else "out"
     with reading(session, timeout) as history:
@@ -59,8 +67,7 @@ def logs(
         else:
             source = _source(history, kind, identifier, pid, attempt_number)
         for data in logs.read(history, source, stream, tail=tail, follow=follow):
-            sys.stdout.buffer.write(_for_terminal(data) if sys.stdout.isatty() else data)
-            sys.stdout.buffer.flush()
+            show_log([data])
         if dropped := history.other_drops().get("logs"):
             note(f"{dropped:,} pieces of this session's logs were dropped at a limit.")
 
@@ -83,10 +90,3 @@ def _source(
     if kind == "worker":
         return logs.of_worker(history, worker_id=identifier)
     return (logs.of_actor if kind == "actor" else logs.of_job)(history, identifier)
-
-
-def _for_terminal(data: bytes) -> bytes:
-    """Colours and progress bars pass. Other escapes are spelled out."""
-    parts = _HARMLESS.split(data.decode(errors="backslashreplace"))
-    parts[::2] = map(printable, parts[::2])
-    return "".join(parts).encode()

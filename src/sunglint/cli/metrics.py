@@ -47,7 +47,9 @@ def export(
         bool, typer.Option("--force", help="Replace files that are edited, or not an export's.")
     ] = False,
 ) -> None:
-    """Write a scrape config, alert rules, and Grafana's dashboards and provisioning files.
+    """Write the files that set up Prometheus and Grafana.
+
+    They are a scrape config, alert rules, and Grafana's dashboards and provisioning files.
 
     Example: sunglint metrics export monitoring --target 127.0.0.1:8080
     """

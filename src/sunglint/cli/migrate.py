@@ -27,10 +27,10 @@ def migrate(
     paths: Annotated[list[Path], typer.Argument(help="Scripts, notebooks, or folders of them.")],
     write: Annotated[bool, typer.Option("--write", help="Change the files.")] = False,
 ) -> None:
-    """Change a program's imports from Ray to Sunglint, and list what is not supported.
+    """Change a program's imports from Ray to Sunglint.
 
-    It prints a diff, and changes nothing without --write. The status is 1 if something needs your
-    attention: a use of Ray that Sunglint lacks, or a file that could not be read.
+    It prints a diff, and changes nothing without --write. It lists each use of Ray that Sunglint
+    lacks and each file that could not be read, and the status is then 1.
 
     Example: sunglint migrate src/ train.py --write
     """
@@ -46,6 +46,8 @@ def migrate(
             changed += _migrate_file(file, write, problems)
         except UnreadableError as error:
             problems.append(f"{file}:{error}. It was left as it is.")
+        except BrokenPipeError:
+            raise  # The diff's reader has gone, which is no fault of the file.
         except OSError as error:
             problems.append(f"{file}: {error.strerror or error}. It was left as it is.")
     summary = f"{changed} of {len(files)} file{'s' * (len(files) != 1)}"

@@ -8,13 +8,14 @@ import enum
 import json
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 Row = Mapping[str, Any]
 
 # Control characters, and those that reverse the direction of text.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_HARMLESS = re.compile(r"(\x1b\[[0-9;]*m|\r)")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t")
 _TIME_COLUMN = re.compile(r"time_ms|(start|end|creation)_time(_ms)?")
 _WIDEST_CELL = 100
@@ -35,6 +36,18 @@ def printable(text: str) -> str:
 def note(text: str) -> None:
     """A remark for the reader, kept out of what a program would parse."""
     print(printable(text), file=sys.stderr)
+
+
+def show_log(pieces: Iterable[bytes]) -> None:
+    """Byte for byte, except on a terminal. There only colours and progress bars pass as escapes."""
+    is_terminal = sys.stdout.isatty()
+    for data in pieces:
+        if is_terminal:
+            parts = _HARMLESS.split(data.decode(errors="backslashreplace"))
+            parts[::2] = map(printable, parts[::2])
+            data = "".join(parts).encode()
+        sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
 
 
 def show_rows(rows: Sequence[Row], columns: Sequence[str], output: Format) -> None:

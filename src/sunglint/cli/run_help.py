@@ -9,8 +9,11 @@ from sunglint.cli.run import run
 
 def describe_run(
     program: Annotated[
-        list[str], typer.Argument(metavar="(SCRIPT | -m MODULE | -c CODE | -) [ARGS]...")
+        str, typer.Argument(help="A script, -m MODULE, -c CODE, or - for standard input.")
     ],
+    args: Annotated[
+        list[str] | None, typer.Argument(help="The program's own, passed on untouched.")
+    ] = None,
 ) -> None:
     """Run an unchanged Ray program on the embedded engine.
 
@@ -22,4 +25,4 @@ def describe_run(
       sunglint run train.py --epochs 3
       sunglint run -m pytest tests/
     """
-    run(program)
+    run([program, *(args or ())])

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sunglint.cli.errors import BAD_USAGE, CommandError
+from sunglint.cli.errors import BAD_USAGE, FAILED, CommandError
 from sunglint.cli.output import Format, note, printable, show_value
 from sunglint.cli.serve_explain import explain
 from sunglint.cli.serve_replay import replay
@@ -21,7 +21,15 @@ from sunglint.cli.serve_sessions import (
     join_lasting,
     join_serving,
 )
-from sunglint.cli.serve_targets import Target, existing_folder, given
+from sunglint.cli.serve_targets import (
+    AppDirOption,
+    HttpHostOption,
+    HttpPortOption,
+    Target,
+    existing_folder,
+    given,
+    taking_target,
+)
 from sunglint.core.spelling import suggestion
 
 serve = typer.Typer(
@@ -30,39 +38,13 @@ serve = typer.Typer(
     help="Serve applications over HTTP.\n\nExample: sunglint serve run main:app --reload",
 )
 
-_Path = Annotated[
-    str,
-    typer.Argument(
-        metavar="CONFIG_OR_IMPORT_PATH",
-        help="A YAML file, or an application or its builder, such as main:app.",
-    ),
-]
-_Arguments = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The builder's args.")
-]
-_AppDir = Annotated[str, typer.Option("--app-dir", "-d", help="The folder to import from.")]
-_Name = Annotated[str | None, typer.Option(help='The application\'s name. Default: "default".')]
-_RoutePrefix = Annotated[str | None, typer.Option(help='Default: "/".')]
-_RuntimeEnv = Annotated[str | None, typer.Option(help="A YAML file that holds a runtime_env.")]
-_RuntimeEnvJson = Annotated[str | None, typer.Option(help="A runtime_env, as JSON.")]
-_WorkingDir = Annotated[str | None, typer.Option(help="The runtime_env's working_dir.")]
-_HttpHost = Annotated[str | None, typer.Option(help="Default: 127.0.0.1.")]
-_HttpPort = Annotated[int | None, typer.Option(min=1, max=65535, help="Default: 8000.")]
 _Only = Annotated[str | None, typer.Option("--name", "-n", help="This application only.")]
 
 
 @serve.command()
+@taking_target
 def run(
-    path: _Path,
-    arguments: _Arguments = None,
-    app_dir: _AppDir = ".",
-    name: _Name = None,
-    route_prefix: _RoutePrefix = None,
-    runtime_env: _RuntimeEnv = None,
-    runtime_env_json: _RuntimeEnvJson = None,
-    working_dir: _WorkingDir = None,
-    http_host: _HttpHost = None,
-    http_port: _HttpPort = None,
+    target: Target,
     address: AddressOption = None,
     metrics_export_port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="Serve Prometheus metrics here.")
@@ -74,7 +56,9 @@ def run(
         bool, typer.Option("--reload", "-r", help="Redeploy when a .py file or the config changes.")
     ] = False,
 ) -> None:
-    """Serve until Ctrl-C or SIGTERM, which let accepted requests finish.
+    """Serve until Ctrl-C or SIGTERM.
+
+    Either lets the accepted requests finish.
 
     \b
     Examples:
@@ -86,10 +70,6 @@ def run(
 
     if reload and not blocking:
         raise CommandError("--reload has to stay running, so drop --non-blocking.", BAD_USAGE)
-    target = Target(
-        *(path, arguments or [], app_dir, name, route_prefix),
-        *(runtime_env, runtime_env_json, working_dir, http_host, http_port),
-    )
     alias_ray_if_embedded(address)
     with _reported(BAD_USAGE):
         checked = target.read()
@@ -102,31 +82,20 @@ def run(
 
 
 @serve.command()
+@taking_target
 def deploy(
-    path: _Path,
-    arguments: _Arguments = None,
-    app_dir: _AppDir = ".",
-    name: _Name = None,
-    route_prefix: _RoutePrefix = None,
-    runtime_env: _RuntimeEnv = None,
-    runtime_env_json: _RuntimeEnvJson = None,
-    working_dir: _WorkingDir = None,
-    http_host: _HttpHost = None,
-    http_port: _HttpPort = None,
+    target: Target,
     address: AddressOption = None,
 ) -> None:
-    """Deploy to a running session or cluster, and return once it serves.
+    """Deploy to a running session or cluster.
 
-    Applications that an earlier deploy had and this one lacks are deleted.
+    It returns once it serves. Applications that an earlier deploy had and this one lacks are
+    deleted.
 
     Example: sunglint start && sunglint serve deploy serve.yaml
     """
     from sunglint.cli import serve_foreground
 
-    target = Target(
-        *(path, arguments or [], app_dir, name, route_prefix),
-        *(runtime_env, runtime_env_json, working_dir, http_host, http_port),
-    )
     alias_ray_if_embedded(address)
     with _reported(BAD_USAGE):
         checked = target.read()
@@ -141,7 +110,7 @@ def status(
     address: AddressOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="JSON in place of YAML.")] = False,
 ) -> None:
-    """Show the state of the ingresses, the applications and their deployments.
+    """Show the state of ingresses, applications and deployments.
 
     Example: sunglint serve status --name default
     """
@@ -156,7 +125,7 @@ def status(
 
 @serve.command()
 def config(name: _Only = None, address: AddressOption = None) -> None:
-    """Show the config from which each running application was deployed.
+    """Show the config that each application was deployed from.
 
     Example: sunglint serve config --name default
     """
@@ -176,12 +145,12 @@ def config(name: _Only = None, address: AddressOption = None) -> None:
 @serve.command()
 def build(
     import_paths: Annotated[list[str], typer.Argument(help="Applications, such as main:app.")],
-    app_dir: _AppDir = ".",
+    app_dir: AppDirOption = ".",
     output_path: Annotated[
         str | None, typer.Option("--output-path", "-o", help="Default: standard output.")
     ] = None,
 ) -> None:
-    """Write a config for applications, with the options that their code sets.
+    """Write a config with the options that the code sets.
 
     Example: sunglint serve build main:app -o serve.yaml
     """
@@ -202,20 +171,24 @@ def build(
 
 @serve.command()
 def start(
-    http_host: _HttpHost = None,
-    http_port: _HttpPort = None,
+    http_host: HttpHostOption = None,
+    http_port: HttpPortOption = None,
     proxy_location: Annotated[
         str | None, typer.Option(help="EveryNode (the default), HeadOnly or Disabled.")
     ] = None,
     address: AddressOption = None,
     grpc_port: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    """Start Serve, with no application yet, in a running session or cluster.
+    """Start Serve, with no application, in a session or cluster.
 
     Example: sunglint start && sunglint serve start --http-port 9000
     """
     import sunglint.serve
+    from sunglint.serve._definition.settings import check_proxy_location
 
+    if proxy_location is not None:
+        with _reported(BAD_USAGE):
+            check_proxy_location(proxy_location, "--proxy-location")
     if grpc_port is not None:
         raise CommandError("Sunglint does not support gRPC, and so no --grpc-port.", BAD_USAGE)
     join_lasting(address)
@@ -225,12 +198,14 @@ def start(
 
 @serve.command()
 def scale(
-    application: str,
-    deployment: str,
-    count: Annotated[int, typer.Argument(min=0)],
+    application: Annotated[str, typer.Argument(help="The application's name.")],
+    deployment: Annotated[str, typer.Argument(help="The deployment's name.")],
+    count: Annotated[int, typer.Argument(min=0, help="How many replicas it should have.")],
     address: AddressOption = None,
 ) -> None:
-    """Resize a deployment of an application that has external_scaler_enabled.
+    """Resize a deployment.
+
+    Its application needs external_scaler_enabled.
 
     Example: sunglint serve scale default Model 4
     """
@@ -279,7 +254,7 @@ def _named(name: str, among: dict[str, Any], noun: str) -> Any:
 
 
 @contextlib.contextmanager
-def _reported(exit_code: int = 1) -> Iterator[None]:
+def _reported(exit_code: int = FAILED) -> Iterator[None]:
     """These are how Serve refuses an application, so they need no traceback."""
     try:
         yield

@@ -28,7 +28,9 @@ def explain(
     output: FormatOption = Format.table,
     timeout: TimeoutOption = 30,
 ) -> None:
-    """Show each autoscaling decision with its reason, in a live or a past session.
+    """Show each autoscaling decision with its reason.
+
+    The session may be live or past.
 
     Example: sunglint serve explain default --inputs
     """

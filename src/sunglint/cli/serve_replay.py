@@ -14,6 +14,7 @@ import typer
 from sunglint.cli.errors import BAD_USAGE, CommandError
 from sunglint.cli.history_options import FormatOption, SessionOption, parse_instant, reading
 from sunglint.cli.output import Format, note, printable, show_rows
+from sunglint.cli.serve_targets import given
 from sunglint.core.extras import require_extra
 
 if TYPE_CHECKING:
@@ -72,7 +73,9 @@ def replay(
     ] = False,
     output: FormatOption = Format.table,
 ) -> None:
-    """Try the autoscaler on recorded arrivals, beside Ray's rule, Knative's and a fixed size.
+    """Try the autoscaler on recorded arrivals.
+
+    It is shown beside Ray's rule, Knative's and a fixed size.
 
     \b
     Examples:
@@ -112,10 +115,10 @@ def replay(
         if config is not None:
             written, written_options = settings.read_config(config, app, deployment)
             autoscaling, options = autoscaling | written, options | written_options
-        autoscaling |= _given(
+        autoscaling |= given(
             min_replicas=min_replicas, max_replicas=max_replicas, target_ongoing_requests=target
         )
-        options |= _given(
+        options |= given(
             max_ongoing_requests=max_ongoing_requests, max_queued_requests=max_queued_requests
         )
         startup = _STARTUP_S if startup is None else startup
@@ -181,10 +184,6 @@ def _recorded(session: str | None, app: str | None, deployment: str | None) -> R
             for each, load in recorded_load(history, name).items()
         }
     return the_one(found, app, deployment, "The session recorded the load of")
-
-
-def _given(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
 
 
 def _refuse(message: str) -> None:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from sunglint.cli.errors import BAD_USAGE, CommandError
 
@@ -14,21 +19,34 @@ if TYPE_CHECKING:
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 
+AppDirOption = Annotated[str, typer.Option("--app-dir", "-d", help="The folder to import from.")]
+HttpHostOption = Annotated[str | None, typer.Option(help="Where to listen. Default: 127.0.0.1.")]
+HttpPortOption = Annotated[int | None, typer.Option(min=1, max=65535, help="Default: 8000.")]
+_Text = str | None
+
 
 @dataclass
 class Target:
-    """None stands for an option that was not given."""
+    """Its fields are the two commands' arguments. None stands for one that was not given."""
 
-    path: str
-    arguments: list[str]
-    app_dir: str
-    name: str | None
-    route_prefix: str | None
-    runtime_env: str | None
-    runtime_env_json: str | None
-    working_dir: str | None
-    http_host: str | None
-    http_port: int | None
+    path: Annotated[
+        str,
+        typer.Argument(
+            metavar="CONFIG_OR_IMPORT_PATH",
+            help="A YAML file, or an application or its builder, such as main:app.",
+        ),
+    ]
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="KEY=VALUE", help="The builder's args.")
+    ] = None
+    app_dir: AppDirOption = "."
+    name: Annotated[_Text, typer.Option(help='The application\'s name. Default: "default".')] = None
+    route_prefix: Annotated[_Text, typer.Option(help='Its URL path. Default: "/".')] = None
+    runtime_env: Annotated[_Text, typer.Option(help="A YAML file that holds a runtime_env.")] = None
+    runtime_env_json: Annotated[_Text, typer.Option(help="A runtime_env, as JSON.")] = None
+    working_dir: Annotated[_Text, typer.Option(help="The runtime_env's working_dir.")] = None
+    http_host: HttpHostOption = None
+    http_port: HttpPortOption = None
 
     def __post_init__(self) -> None:
         self.app_dir = existing_folder(self.app_dir)
@@ -54,7 +72,7 @@ class Target:
     def _refuse_application_options(self) -> None:
         names = ("name", "route_prefix", "runtime_env", "runtime_env_json", "working_dir")
         flags = [f"--{name.replace('_', '-')}" for name in names if getattr(self, name) is not None]
-        if misplaced := flags + self.arguments:
+        if misplaced := flags + (self.arguments or []):
             raise CommandError(
                 f"{misplaced[0]} goes with an import path. With a file, set it in the "
                 f"application's entry in {self.path}.",
@@ -62,7 +80,7 @@ class Target:
             )
 
     def _entry(self) -> dict[str, Any]:
-        pairs = [argument.partition("=") for argument in self.arguments]
+        pairs = [argument.partition("=") for argument in self.arguments or ()]
         for key, equals, value in pairs:
             if not key or not equals:
                 raise CommandError(
@@ -88,10 +106,26 @@ class Target:
         else:
             try:
                 environment = json.loads(self.runtime_env_json or "{}")
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 message = f"--runtime-env-json is not valid JSON: {error}."
                 raise CommandError(message, BAD_USAGE) from None
         return check_mapping(environment, "runtime_env") | given(working_dir=self.working_dir)
+
+
+def taking_target(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of a Target in place of the command's first parameter."""
+    fields = inspect.signature(Target, eval_str=True).parameters
+    _, *own = inspect.signature(command, eval_str=True).parameters.values()
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> None:
+        target = Target(**{name: values.pop(name) for name in fields})
+        command(target, **values)
+
+    parameters = [*fields.values(), *own]
+    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {each.name: each.annotation for each in parameters}
+    return expanded
 
 
 def existing_folder(app_dir: str) -> str:

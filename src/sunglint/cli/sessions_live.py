@@ -54,9 +54,9 @@ def start(
 
 
 def stop() -> None:
-    """End the session of `sunglint start`, with all of its tasks and actors.
+    """End the session of `sunglint start`.
 
-    Sessions that programs started for themselves are left alone.
+    Its tasks and actors end with it. Sessions that programs started for themselves are left alone.
 
     Example: sunglint stop
     """
@@ -73,7 +73,7 @@ def stop() -> None:
 def _json(text: str, option: str) -> Any:
     try:
         return json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{option} is not valid JSON: {error}.") from None
 
 

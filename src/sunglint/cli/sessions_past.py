@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from sunglint.cli.errors import BAD_USAGE, CommandError
-from sunglint.cli.history_options import FormatOption, parse_age
+from sunglint.cli.history_options import FormatOption, parse_age, session_names
 from sunglint.cli.output import Format, note, printable, show_rows, size
 from sunglint.history import folders
 from sunglint.history.home import history_dir
@@ -26,11 +26,16 @@ def _default(context: typer.Context, output: FormatOption = Format.table) -> Non
     """
     if context.invoked_subcommand is None:
         list_sessions(output)
+    elif output is not Format.table:
+        raise CommandError("--format goes after `list`.", BAD_USAGE)
 
 
 @sessions.command("list")
 def list_sessions(output: FormatOption = Format.table) -> None:
-    """List the sessions, the last one first."""
+    """List the sessions, the last one first.
+
+    Example: sunglint sessions list --format json
+    """
     from sunglint.history.sessions import describe_all
 
     rows = describe_all()
@@ -45,13 +50,20 @@ def list_sessions(output: FormatOption = Format.table) -> None:
 
 @sessions.command()
 def prune(
-    names: Annotated[list[str] | None, typer.Argument(help="Sessions to remove.")] = None,
+    names: Annotated[
+        list[str] | None, typer.Argument(help="Sessions to remove.", autocompletion=session_names)
+    ] = None,
     older_than: Annotated[str | None, typer.Option(help="An age, such as 12h or 30d.")] = None,
     keep: Annotated[int | None, typer.Option(min=0, help="Spare the last N sessions.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Remove all that have ended.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
-    """Remove the history of ended sessions that meet every condition given."""
+    """Remove the history of ended sessions.
+
+    Those go that meet every condition given.
+
+    Example: sunglint sessions prune --older-than 30d --keep 5 --dry-run
+    """
     if not (names or older_than or keep is not None or everything):
         raise CommandError("Say what to remove: names, --older-than, --keep or --all.", BAD_USAGE)
     age = None if older_than is None else parse_age(older_than)

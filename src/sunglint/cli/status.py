@@ -38,7 +38,7 @@ class Status:
 
 
 def status(output: FormatOption = Format.table, session: SessionOption = None) -> None:
-    """Show a session's nodes and resources, and what is pending and why.
+    """Show a session's resources, and what is pending and why.
 
     Example: sunglint status --format json
     """

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from sunglint.cli.errors import BAD_USAGE, CommandError
 from sunglint.cli.history_options import FormatOption
-from sunglint.cli.output import Format, Row, note, printable, show_rows, show_value, size
+from sunglint.cli.output import Format, Row, note, printable, show_log, show_rows, show_value, size
 
 if TYPE_CHECKING:
     from sunglint.core.storage.location import Location
@@ -33,7 +32,10 @@ def list_runs(
     ] = None,
     output: FormatOption = Format.table,
 ) -> None:
-    """List runs, the last one first."""
+    """List runs, the last one first.
+
+    Example: sunglint train list s3://bucket/runs
+    """
     from sunglint.cli import train_runs
 
     rows = train_runs.known_runs() if storage_path is None else train_runs.runs_in(storage_path)
@@ -55,7 +57,14 @@ def show(
     ] = None,
     output: FormatOption = Format.table,
 ) -> None:
-    """Show a run's attempts, failures, checkpoints and validations; or its reports; or a log."""
+    """Show a run's attempts, failures, checkpoints and validations.
+
+    \b
+    Examples:
+      sunglint train show my_run
+      sunglint train show my_run --reports --format csv
+      sunglint train show ~/ray_results/my_run --log 0
+    """
     from sunglint.cli import train_runs
 
     if log is not None and (reports or output is not Format.table):
@@ -155,7 +164,6 @@ def _metric_cells(metrics: dict[str, Any]) -> dict[str, str]:
 
 def _show_log(folder: Location, rank: int, attempt: int | None) -> None:
     from sunglint.cli import train_runs
-    from sunglint.cli.logs import _for_terminal
 
     if not (logs := train_runs.logs(folder, rank, attempt)):
         which = "" if attempt is None else f" in attempt {attempt}"
@@ -163,6 +171,4 @@ def _show_log(folder: Location, rank: int, attempt: int | None) -> None:
     for number, parts in logs.items():
         if attempt is None:
             note(f"Attempt {number}:")
-        for line in (line for part in parts for line in part.lines()):
-            sys.stdout.buffer.write(_for_terminal(line) if sys.stdout.isatty() else line)
-        sys.stdout.buffer.flush()
+        show_log(line for part in parts for line in part.lines())
