@@ -1,7 +1,12 @@
 """Ray's API on an engine that needs no set-up: `import sunglint as ray`."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+# Before any module fails for want of `fcntl` or a signal.
+if sys.platform == "win32":
+    raise ImportError("Sunglint runs on Linux and macOS. On Windows, use WSL.", name=__name__)
 
 from sunglint import exceptions
 from sunglint._timeline import timeline

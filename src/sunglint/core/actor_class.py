@@ -6,7 +6,7 @@ import functools
 import inspect
 import pickle
 from collections.abc import Callable
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar, overload
 
 from sunglint.core import session
 from sunglint.core.actor_handle import ActorHandle
@@ -23,7 +23,11 @@ _ASYNC_CONCURRENCY = 1000
 _INHERITED_BY_METHODS = ("max_task_retries", "enable_task_events")
 
 
-def method(**options: Any) -> Callable[[F], F]:
+@overload
+def method(function: F, /) -> F: ...
+@overload
+def method(**options: Any) -> Callable[[F], F]: ...
+def method(function: Any = None, /, **options: Any) -> Any:
     """Set the default options of an actor's method, such as `num_returns`."""
     checked = Options().updated(Kind.METHOD, options)
 
@@ -31,7 +35,11 @@ def method(**options: Any) -> Callable[[F], F]:
         setattr(function, METHOD_OPTIONS, checked)
         return function
 
-    return annotate
+    if function is None:
+        return annotate
+    if not callable(function):
+        raise TypeError(f"@method takes options by name, as in num_returns=2, not {function!r}.")
+    return annotate(function)
 
 
 class ActorClass(Generic[T]):

@@ -1,30 +1,31 @@
 """The `@remote` decorator."""
+# mypy: disable-error-code=overload-overlap
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Protocol, TypeVar, overload
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, overload
 
 from sunglint.core.actor_class import ActorClass
 from sunglint.core.options import Kind, Options
 from sunglint.core.remote_function import RemoteFunction
 
-T = TypeVar("T")
-
-
-class _Decorator(Protocol):
-    @overload
-    def __call__(self, target: type[T], /) -> ActorClass[T]: ...  # type: ignore[overload-overlap]
-    @overload
-    def __call__(self, target: Callable[..., T], /) -> RemoteFunction[T]: ...
+if TYPE_CHECKING:
+    from sunglint.core import typed_calls as typed
+    from sunglint.core.refs import ObjectRef, ObjectRefGenerator
+    from sunglint.core.typed_calls import P, R
 
 
 @overload
-def remote(target: type[T], /) -> ActorClass[T]: ...  # type: ignore[overload-overlap]
+def remote(target: typed.Constructor[P, R], /) -> typed.Class[P, R]: ...
 @overload
-def remote(target: Callable[..., T], /) -> RemoteFunction[T]: ...
+def remote(target: Callable[P, Iterator[R]], /) -> typed.Function[P, ObjectRefGenerator[R]]: ...
 @overload
-def remote(**options: Any) -> _Decorator: ...
+def remote(target: Callable[P, R], /) -> typed.Function[P, ObjectRef[R]]: ...
+@overload
+def remote(*, num_returns: int | str, **options: Any) -> typed.DecoratorWithReturns: ...
+@overload
+def remote(**options: Any) -> typed.Decorator: ...
 def remote(target: Any = None, /, **options: Any) -> Any:
     """Make a function run as a task, or a class as an actor.
 

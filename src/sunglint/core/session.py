@@ -200,8 +200,6 @@ def choose_engine(name: str | None, address: str | None) -> str:
 
 
 def load_engine(name: str | None, address: str | None = None) -> EngineModule:
-    if sys.platform == "win32":
-        raise OSError("Sunglint runs on Linux and macOS. On Windows, use WSL.")
     name = choose_engine(name, address)
     if name not in ENGINES:
         raise ValueError(f"There is no engine named {name!r}. {suggestion(name, ENGINES)}")
@@ -261,5 +259,4 @@ def _forget_after_fork() -> None:
         _dashboard = None
 
 
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_forget_after_fork)
+os.register_at_fork(after_in_child=_forget_after_fork)
