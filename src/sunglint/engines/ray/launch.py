@@ -5,10 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import site
 import socket
-import sys
-import sysconfig
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -161,7 +158,9 @@ def _init(config: SessionConfig, address: str, modules: list[str], **arguments: 
         address,
         namespace=config.namespace,
         runtime_env=environments.as_runtime_env(config.environment, modules) or None,
-        job_config=internals.job_config([] if config.environment.working_dir else _import_paths()),
+        job_config=internals.job_config(
+            [] if config.environment.working_dir else shipping.import_paths()
+        ),
         logging_level=logging.WARNING,
         log_to_driver=True,
         _temp_dir=config.temp_dir,
@@ -233,19 +232,6 @@ def _refuse_node_arguments(config: SessionConfig, reason: str) -> None:
         name for name in NodeSpec.__struct_fields__ if getattr(config.node, name) not in (None, {})
     ]:
         raise ValueError(f"{reason}, so init() cannot set {' or '.join(given)}.")
-
-
-def _import_paths() -> list[str]:
-    """The program's own part of `sys.path`. Workers find it wherever they share the disk."""
-    installed = (
-        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-    )
-    paths = [os.path.abspath(path) for path in sys.path if os.path.isdir(path or ".")]
-    sunglints = os.path.dirname(shipping.PACKAGE)
-    # Ray puts each at the front in turn.
-    return [path for path in paths[::-1] if not path.startswith(installed) and path != sunglints]
 
 
 @contextlib.contextmanager

@@ -12,6 +12,8 @@ import json
 import os
 import platform
 import shutil
+import site
+import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterator
@@ -24,6 +26,22 @@ PACKAGE = os.path.dirname(os.path.realpath(sunglint.__file__))
 
 # What a worker imports, and the oldest versions that do. Ray itself brings packaging and psutil.
 WORKER_DEPENDENCIES = {"cloudpickle": "3.0", "msgspec": "0.19", "platformdirs": "4", "tblib": "3"}
+
+
+def import_paths() -> list[str]:
+    """The program's own part of `sys.path`. Workers find it wherever they share the disk."""
+    installed = (
+        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+    )
+    paths = [os.path.abspath(path) for path in sys.path if os.path.isdir(path or ".")]
+    # Ray puts each at the front in turn, where any copy of Sunglint would hide the one in use.
+    return [
+        path
+        for path in paths[::-1]
+        if not (path.startswith(installed) or os.path.isfile(f"{path}/sunglint/__init__.py"))
+    ]
 
 
 @contextlib.contextmanager
