@@ -383,6 +383,26 @@ def test_a_replacement_that_keeps_failing_backs_off_and_fails_requests_meanwhile
     assert (world.status(), world.choice().error) == (("RUNNING", ""), None)
 
 
+def test_requests_wait_through_replacements_that_die_as_they_start_until_the_fifth_try():
+    world = World(cpus=8)
+    world.deploy(app("v1", deployment(replicas=8)))
+    world.now, pauses, errors = 100.0, [], []
+    for _ in range(7):
+        for replica_id in list(world.alive):
+            world.tell(m.Failed(replica_id, "Its node was lost.", died=True))
+        while world.stopping:
+            world.finish_stop()
+        errors.append(world.choice().error is not None)
+        assert world.status()[0] == "UNHEALTHY"
+        before = world.now
+        if not world.starting:
+            world.wake()
+        pauses.append(world.now - before)
+    assert (pauses, errors) == ([0, 0.25, 0.5, 1, 2, 4, 8], [False] * 5 + [True] * 2)
+    world.settle()
+    assert (world.status(), world.choice().error) == (("RUNNING", ""), None)
+
+
 def test_a_replica_of_a_lost_node_returns_when_a_node_joins():
     world = World()
     world.deploy(app("v1"))
@@ -662,7 +682,7 @@ def test_any_history_stays_within_its_limits_ends_every_deploy_and_reaches_the_t
                 if view.spec.autoscaling_config:
                     world.tell(m.Scale(name, view.spec.name, random.randint(0, 4)))
         elif roll < 0.23 and world.alive:
-            world.tell(m.Failed(random.choice(list(world.alive)), "killed"))
+            world.tell(m.Failed(random.choice(list(world.alive)), "killed", random.random() < 0.5))
         elif roll < 0.27:
             world.restart_controller()
             world.tell(*map(deploying, asked[-1:]))

@@ -93,6 +93,29 @@ def test_a_deploy_carries_on_through_the_controllers_death(web, model, gate, eve
     assert sunglint.get(held.until.remote(0)) == [new]
 
 
+def test_a_request_waits_through_a_replacement_that_is_killed_as_it_starts(web, gate, eventually):
+    @serve.deployment(ray_actor_options={"num_cpus": 0})
+    class Model:
+        async def __init__(self, arrivals, held):
+            await arrivals.note.remote(os.getpid())
+            if len(await arrivals.until.remote(0)) == 2:
+                await held.enter.remote()
+
+        def __call__(self):
+            return os.getpid()
+
+    def kill(count):
+        os.kill(pid := sunglint.get(arrivals.until.remote(count))[-1], signal.SIGKILL)
+        eventually(lambda: is_gone(pid))
+
+    handle = serve.run(Model.bind(arrivals := gate(), held := gate()))
+    kill(1)
+    sunglint.get(held.until.remote(1))
+    waiting = handle.remote()
+    kill(2)
+    assert waiting.result() == sunglint.get(arrivals.until.remote(3))[-1]
+
+
 def test_what_dies_together_with_the_controller_is_replaced(web, model, eventually):
     handle = serve.run(model.bind())
     replica, frozen = handle.remote().result(), psutil.Process(pid_of("ServeController"))

@@ -63,6 +63,7 @@ class Failed(ReplicaEvent):
     """Its constructor or health check raised, or its process died."""
 
     reason: str
+    died: bool = False
 
 
 class Stopped(ReplicaEvent):

@@ -33,6 +33,7 @@ _SHORTEST_LIFE_S = 0.25
 """Keeps a replica that dies on arrival from being replaced in a busy loop."""
 _LONGEST_BACKOFF_S = 30.0
 _LONGEST_BACKOFF_IN_A_DEPLOY_S = 2.0
+_MOST_LOST_STARTS = 5
 _STARTUPS_KEPT = 8
 
 
@@ -204,8 +205,8 @@ class Reconciler:
                 fleet.commands.append(m.Watch(replica.replica_id, goal.spec))
             case m.Updated(_, error):
                 self._on_updated(app, replica, error)
-            case m.Failed(_, reason):
-                self._on_failure(app, replica, reason)
+            case m.Failed(_, reason, died):
+                self._on_failure(app, replica, reason, died)
             case m.Stalled() if replica.state is State.PENDING:
                 on_stalled(fleet, app, replica, event)
 
@@ -222,7 +223,7 @@ class Reconciler:
             else:
                 self._on_failure(app, replica, error)
 
-    def _on_failure(self, app: App, replica: Replica, reason: str) -> None:
+    def _on_failure(self, app: App, replica: Replica, reason: str, died: bool = False) -> None:
         fleet, goal = self._fleet, replica.goal
         was_ready = replica.state not in NOT_READY
         what = "failed" if was_ready else "failed to start"
@@ -233,6 +234,15 @@ class Reconciler:
         trouble = goal.troubled(reason)
         if was_ready and (replica.inherited or not app.deploying):
             trouble.retry_at, trouble.died = replica.created_at + _SHORTEST_LIFE_S, True
+            return
+        if died and not app.deploying:
+            # A kill or a lost node says nothing of the next replica, so requests go on waiting.
+            if replica.created_at >= trouble.retry_at:
+                backoff = _SHORTEST_LIFE_S * 2 ** min(trouble.lost_starts, 10)
+                trouble.retry_at = fleet.now + min(backoff, _LONGEST_BACKOFF_S)
+                trouble.lost_starts += 1
+            trouble.died = True
+            trouble.blocked |= trouble.lost_starts >= _MOST_LOST_STARTS
             return
         longest = _LONGEST_BACKOFF_IN_A_DEPLOY_S if app.deploying else _LONGEST_BACKOFF_S
         backoff = _SHORTEST_LIFE_S * 2 ** min(trouble.failed_starts, 10)

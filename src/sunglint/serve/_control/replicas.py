@@ -101,7 +101,7 @@ class Replicas:
         def on_done(task: asyncio.Task[None]) -> None:
             error = None if task.cancelled() else task.exception()
             if error is not None and not isinstance(error, SESSION_ENDING):
-                self._tell(m.Failed(replica_id, str(error)))
+                self._tell(m.Failed(replica_id, str(error), isinstance(error, ActorDiedError)))
 
         task = spawn(work)
         task.add_done_callback(on_done)

@@ -65,6 +65,8 @@ class Trouble(Struct):
     retry_at: float = 0.0
     failed_starts: int = 0
     died: bool = False
+    lost_starts: int = 0
+    """How many times in a row replicas have died as they started. Those of one try count once."""
     blocked: bool = False
     """Starting a replica has been tried and has not worked, so requests should not wait."""
 
