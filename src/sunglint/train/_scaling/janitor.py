@@ -16,11 +16,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from sunglint.core import objects, session
-from sunglint.core.actor_handle import ActorHandle, kill
+from sunglint.core.actor_handle import ActorHandle, get_actor, kill
 from sunglint.core.context import get_runtime_context
 from sunglint.core.decorator import remote
 from sunglint.core.engine import GroupInfo
 from sunglint.exceptions import RayError
+
+_NAMESPACE = "sunglint.train"
 
 _run_id: contextvars.ContextVar[str | None] = contextvars.ContextVar("train_run_id", default=None)
 
@@ -45,9 +47,10 @@ def janitor(run_id: str) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         undo.callback(_run_id.reset, _run_id.set(run_id))
         if identity.task_id is not None or identity.actor_id is not None:
-            canary = _actor(_Canary).remote()
+            # Found by name: Ray warns of a restartable actor that is given a handle.
+            canary = _actor(_Canary, name=run_id, namespace=_NAMESPACE).remote()
             undo.callback(kill, canary)
-            detached = _actor(_Janitor, lifetime="detached").remote(canary, run_id)
+            detached = _actor(_Janitor, lifetime="detached").remote(run_id)
             undo.callback(kill, detached)
             objects.get(detached.ready.remote())
         yield
@@ -71,18 +74,18 @@ class _Canary:
 
 
 class _Janitor:
-    def __init__(self, canary: ActorHandle[Any], run_id: str) -> None:
+    def __init__(self, run_id: str) -> None:
         itself = get_runtime_context().current_actor
-        threading.Thread(target=_outlive, args=(canary, run_id, itself), daemon=True).start()
+        threading.Thread(target=_outlive, args=(run_id, itself), daemon=True).start()
 
     def ready(self) -> None:
         pass
 
 
-def _outlive(canary: ActorHandle[Any], run_id: str, itself: ActorHandle[Any]) -> None:
+def _outlive(run_id: str, itself: ActorHandle[Any]) -> None:
     try:
-        with contextlib.suppress(RayError):
-            objects.get(canary.live.remote())
+        with contextlib.suppress(RayError, ValueError):  # Or it has died already.
+            objects.get(get_actor(run_id, _NAMESPACE).live.remote())
         sweep(run_id)
     finally:
         kill(itself)
