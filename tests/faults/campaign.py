@@ -21,6 +21,8 @@ import psutil
 
 import sunglint
 from sunglint.core import session as core_session
+from sunglint.serve._routing import client as handles
+from sunglint.serve._routing.loop_thread import LoopThread
 from sunglint.util import state
 from tests.faults import family, leftovers, records
 from tests.faults.faults import Faults
@@ -63,6 +65,8 @@ def expect_within_patience():
 
 
 def run(scene, count, seed):
+    # Handles share one event loop, which lasts as long as the process.
+    handles._thread = LoopThread("serve-handles")
     own_descriptors = leftovers.Descriptors([psutil.Process()])
     scene.start()
     session = core_session.engine().session.name
@@ -74,9 +78,11 @@ def run(scene, count, seed):
     scene.lanes += [lane for each in workloads for lane in each.lanes]
     for lane in (*loading.lanes, *training.lanes):
         lane.start()
+    expect_within_patience()
     serving.deploy()
     for lane in serving.lanes:
         lane.start()
+    expect_within_patience()
     wait_for_progress(scene, workloads)
 
     for burst in plan(faults.kinds, count, seed):
@@ -85,6 +91,7 @@ def run(scene, count, seed):
             time.sleep(chance.uniform(0, 0.1))
             faults.make(kind)
         faults.wait_for_the_lasting()
+        expect_within_patience()
         wait_for_progress(scene, workloads)
         scene.log.write("   All are at work.")
 
@@ -94,13 +101,14 @@ def run(scene, count, seed):
     summary = [each.finish() for each in workloads]
     scene.log.write("   The work has ended.")
     checks = [records.open_records, leftovers.held_cpus]
-    if scene.engine == "embedded":
+    if is_embedded := scene.engine == "embedded":  # Ray keeps descriptors, and lists no objects.
         checks += [leftovers.held_objects, descriptors.leaked]
     check_all(checks)
     sunglint.shutdown()
     scene.cluster.shutdown()
-    check_all([leftovers.processes, own_descriptors.leaked])
-    check_all([lambda: leftovers.session_files(session, "/dev/shm", "/tmp", scene.disk / "tmp")])
+    folders = "/dev/shm", "/tmp", scene.disk / "tmp"
+    checks = [leftovers.processes, lambda: leftovers.session_files(session, *folders)]
+    check_all([*checks, own_descriptors.leaked] if is_embedded else checks)
     if (ending := state.list_sessions()[0]["state"]) != "ENDED":
         raise Broken(f"The session's history is {ending}.")
     scene.log.write(f"{len(scene.log.entries):,} faults: {'; '.join(summary)}.")

@@ -41,9 +41,9 @@ def shuffle(source, out, seed):
     rows.random_shuffle(seed=seed).write_parquet(out, mode="overwrite")
 
 
-def convert(source, out, progress):
+def convert(source, out, progress, actors):
     rows = data.read_parquet(source, override_num_blocks=FILES).map_batches(double, max_retries=-1)
-    rows = rows.map_batches(AddOne, concurrency=2, num_cpus=0.5, max_task_retries=-1)
+    rows = rows.map_batches(AddOne, concurrency=actors, num_cpus=0.5, max_task_retries=-1)
     # Kept, since a job that is killed as it returns is run again.
     rows.context.checkpoint_config = CheckpointConfig(
         "id", progress, delete_checkpoint_on_success=False
@@ -76,6 +76,7 @@ class Loading:
     def __init__(self, scene):
         self.writes = 0
         self._scene, self._source = scene, scene.folder / "rows"
+        self._actors = 1 if scene.engine == "ray" else 2  # There each takes seconds to start.
         self._source.mkdir()
         for number, ids in enumerate(np.split(np.arange(ROWS), FILES)):
             pq.write_table(pa.table({"id": ids, "value": ids}), self._source / f"{number}.parquet")
@@ -92,7 +93,7 @@ class Loading:
             self._runner.finish(shuffle, self._source, shuffled, number)
             check_output(shuffled, ROWS, lambda ids: ids * 2)
             self.writes += 1
-            self._runner.finish(convert, shuffled, out, folder / "progress")
+            self._runner.finish(convert, shuffled, out, folder / "progress", self._actors)
             check_output(out, ROWS, lambda ids: ids * 4 + 1)
             self.writes += 1
             shutil.rmtree(folder)
