@@ -30,8 +30,8 @@ AWKWARD_NUMBERS = (0, -1, 1, 0.5, 1e-320, 1e18, 1e308, 2**63, 10**400, math.inf,
 
 # The interpreter's words, in an error that was caught along with ours and passed on.
 _LEAKED = re.compile(
-    "unhashable|multiple values|not supported between|keywords must|not iterable|has no attribute"
-    "|embedded null|for integer string conversion; |unsupported operand"
+    "unhashable type|multiple values|not supported between|keywords must|not iterable"
+    "|has no attribute|embedded null|for integer string conversion; |unsupported operand"
 )
 
 texts = st.sampled_from(AWKWARD_TEXT) | st.text(max_size=8)

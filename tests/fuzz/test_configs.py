@@ -80,6 +80,21 @@ def test_an_emoji_that_json_has_escaped_is_one_character(file):
     assert read_document(str(file)).data == {"greeting": "\N{WAVING HAND SIGN}"}
 
 
+@pytest.mark.parametrize(
+    ("ending", "said"),
+    [
+        (b"name: {{ app }}", "Quote text"),
+        ("args:\n    size:\N{NO-BREAK SPACE}1".encode(), "no-break space"),
+        (b"name: 2025-02-30", "'2025-02-30' is not a valid timestamp"),
+        (aliases(12, "a{n}: &a{n} [{ten}]"), "aliases repeat more than 4 MiB"),
+    ],
+)
+def test_a_fault_that_yaml_words_badly_is_explained_with_its_line(file, ending, said):
+    file.write_bytes(APP + ending)
+    with pytest.raises(ConfigError, match=f"serve.yaml:3: .*{said}"):
+        check_config(read_document(str(file)))
+
+
 @fuzz
 @given(spliced([yaml.safe_dump(SERVE).encode(), APP + b"name: a"], YAML_PIECES) | st.binary())
 @example(APP + aliases(12, "a{n}: &a{n} [{ten}]"))

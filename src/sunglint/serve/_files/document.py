@@ -16,6 +16,7 @@ _MOST_REPEATED_BYTES = 4 * 2**20
 _BYTES_PER_VALUE = 16
 _DEEPEST = 64
 _LONGEST_INT = 1000
+_NO_BREAK_HINT = " The file has a no-break space, which YAML does not take for a space."
 _MERGE = "tag:yaml.org,2002:merge"
 
 
@@ -31,6 +32,8 @@ class Document(NamedTuple):
 
     def describe(self, path: Path, fault: str) -> str:
         """Such as "serve.yaml:7: applications[0].name: FAULT"."""
+        if r"\xa0" in fault:
+            fault += _NO_BREAK_HINT
         if self.name is None:
             return fault
         place = self.name if self.root is None else f"{self.name}:{_line(self.root, path)}"
@@ -99,7 +102,9 @@ class _Loader(yaml.SafeLoader):
         node = super().compose_mapping_node(anchor)
         lines: dict[Hashable, int] = {}
         for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.tag != _MERGE:
+            if not isinstance(key, yaml.ScalarNode):
+                raise _fault("a key is a list or a mapping. Quote text such as {{ name }}", key)
+            if key.tag != _MERGE:
                 if first := lines.get((key.tag, key.value)):
                     # YAML would keep the last in silence.
                     raise _fault(f"{key.value!r} is given twice, here and on line {first}", key)
@@ -138,7 +143,7 @@ def parse_document(content: bytes, path: str) -> Document:
         problem = ", ".join(filter(None, (error.context, error.problem)))
         hint = " Indent with spaces, not tabs." if r"'\t'" in problem else ""
         if not hint and "\N{NO-BREAK SPACE}".encode() in content:
-            hint = " The file has a no-break space, which YAML does not take for a space."
+            hint = _NO_BREAK_HINT
         raise ConfigError(f"{path}:{line}: This is not valid YAML: {problem}.{hint}") from None
     except (ValueError, OverflowError):  # The scanner's, for such as "\UFFFFFFFF".
         fault = "an escape or a number is out of range"
