@@ -37,7 +37,7 @@ LIBRARIES = [
     "tests/train/test_trainer.py",
     "tests/train/test_validation.py",
 ]
-FOR_CORE = ["hypothesis", "ipykernel", "jupyter-client", "pytest", "pytest-timeout"]
+FOR_CORE = ["hypothesis", "ipykernel", "pytest", "pytest-timeout", "threadpoolctl"]
 FOR_LIBRARIES = ["cryptography", "duckdb", "fastapi", "httpx", "pandas", "pillow", "playwright"]
 
 
