@@ -131,10 +131,9 @@ def test_the_base_install_works_without_numpy_arrow_or_ray(new_environment, whee
     assert "serve" in environment.run(environment.sunglint, "--help")
 
 
-@pytest.mark.parametrize(
-    ("extra", "program"), [("data", DATA), ("train", TRAIN), ("serve", SERVE)], ids=lambda x: x[:5]
-)
-def test_each_library_works_with_its_extra_alone(new_environment, wheel, extra, program):
+@pytest.mark.parametrize("extra", ["data", "train", "serve"])
+def test_each_library_works_with_its_extra_alone(new_environment, wheel, extra):
+    program = {"data": DATA, "train": TRAIN, "serve": SERVE}[extra]
     environment = new_environment()
     environment.install(f"{wheel}[{extra}]")
     assert environment.run(environment.python, "-c", program, PORT=free_port()) == "42\n"
