@@ -12,6 +12,7 @@ import pytest
 import sunglint as ray
 from sunglint import train
 from sunglint.core import device
+from sunglint.engines.embedded.startup import can_fork
 from sunglint.train.data_parallel_trainer import DataParallelTrainer
 
 # Like the real one, it is of no use in a fork of a process that has started it.
@@ -68,7 +69,8 @@ def test_no_worker_is_forked_from_a_template_that_has_started_cuda(
         return library.CUDA.cuInit(0), os.getpid() != library.PID, gentle
 
     actor = Actor.options(num_gpus=1, _preload=["library"]).remote()
-    assert ray.get(actor.call.remote(use_the_gpu), timeout=60) == (0, is_forked_from, False)
+    expected = (0, is_forked_from and can_fork(), False)
+    assert ray.get(actor.call.remote(use_the_gpu), timeout=60) == expected
 
 
 def test_a_program_that_has_started_cuda_has_workers_that_can_start_it_too(driver):

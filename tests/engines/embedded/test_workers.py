@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import sunglint as ray
+from sunglint.engines.embedded.startup import can_fork
 from sunglint.exceptions import RayError
 
 
@@ -144,7 +145,7 @@ def module(tmp_path, monkeypatch):
     return lambda name, source: (tmp_path / f"{name}.py").write_text(source)
 
 
-forks = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
+forks = pytest.mark.skipif(not can_fork(), reason="each worker is a new interpreter here")
 
 
 @forks
