@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 
+import msgspec
 import pyarrow as pa
 import pytest
 from hypothesis import example, given
@@ -15,6 +16,7 @@ from sunglint.cli import train_runs
 from sunglint.cli.output import Format
 from sunglint.core.storage.location import Location
 from sunglint.data._checkpoint.store import Checkpoint, Job
+from sunglint.data._sinks.transaction import repair
 from sunglint.data.checkpoint import CheckpointConfig, InvalidCheckpointingConfig
 from sunglint.train._storage.layout import INDEX, JOURNAL
 from sunglint.train._storage.ray_folder import RAYS_INDEX
@@ -190,3 +192,23 @@ def test_a_damaged_checkpoint_resumes_or_is_named_and_deletes_nothing_else(lay_o
         assert done is True or done[:2] == [True, True]
     assert (root / "precious").exists()
     assert (root / "out/0.parquet").exists()
+
+
+WRITE = {"phase": "deleting", "moves": [["a", "0.parquet", False]], "old": ["1.parquet"]}
+
+
+def packed(**changes):
+    return msgspec.msgpack.encode(WRITE | changes)
+
+
+@fuzz
+@given(spliced([packed(), packed(phase="moving")], st.sampled_from([b"../", b"\0", b"\xff"])))
+@example(packed(old=["../precious"]))
+@example(packed(phase="moving", moves=[["a", "../precious", False]]))
+@example(packed(phase="moving", moves=[["../../../precious", "b", True]]))
+@example(packed().replace(b"1.parquet", b"\xff.parquet"))
+def test_a_dead_writes_damaged_journal_is_settled_or_named_and_deletes_nothing_else(lay_out, data):
+    root = lay_out({f"out/_sunglint_staging_{'0' * 32}/journal": data, "precious": b"x"})
+    with may_refuse(ValueError, naming="journal is damaged"):
+        repair(Location(f"{root}/out"))
+    assert (root / "precious").exists()

@@ -13,7 +13,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import posixpath
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeVar
@@ -24,6 +23,7 @@ from sunglint.core.storage.local_files import PARTIAL
 from sunglint.core.storage.location import Location
 from sunglint.core.storage.lock import take_lock
 from sunglint.data._checkpoint.ids import DoneIds, IdLog, IdRange, count_inputs
+from sunglint.data._sinks.names import stays_inside
 from sunglint.data._sinks.transaction import Transaction, contents, delete, find, for_each
 from sunglint.data.checkpoint import CheckpointConfig, InvalidCheckpointingConfig
 
@@ -67,7 +67,7 @@ class _Commit(msgspec.Struct, frozen=True):
     def flaw(self) -> str | None:
         """What no job can have written. The files may get deleted, so none may lead elsewhere."""
         for name in self.files:
-            if "\0" in name or posixpath.normpath(name).split("/")[0] in ("", ".", ".."):
+            if not stays_inside(name):
                 return f"{name!r} is not a file of the output"
         for low, high, file in self.ids:
             fits = all(isinstance(each, str) or -(2**63) <= each < 2**63 for each in (low, high))

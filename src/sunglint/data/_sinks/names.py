@@ -24,9 +24,14 @@ def check_provider(provider: Any) -> FilenameProvider:
     return provider
 
 
+def stays_inside(name: str) -> bool:
+    """Whether a folder's path joined with `name` is a path below that folder."""
+    return "\0" not in name and not {"", ".", ".."} & set(name.split("/"))
+
+
 def check_name(name: Any) -> str:
     """`name`, if it is a path that stays inside the output folder."""
-    if not isinstance(name, str) or "\0" in name or {"", ".", ".."} & set(name.split("/")):
+    if not isinstance(name, str) or not stays_inside(name):
         raise ValueError(f"A file's name must be a path inside the output folder, not {name!r}.")
     for part in name.split("/"):
         if len(part.encode()) > _LONGEST_NAME:

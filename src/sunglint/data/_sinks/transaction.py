@@ -29,6 +29,7 @@ import msgspec
 
 from sunglint.core.storage.location import Location
 from sunglint.core.storage.lock import Lock, is_live, take_lock
+from sunglint.data._sinks.names import stays_inside
 from sunglint.data._sinks.staging import StagedFile
 
 T = TypeVar("T")
@@ -174,9 +175,12 @@ class Transaction:
             encoded = (self._home / _JOURNAL).read()
         except FileNotFoundError:
             return None
-        with contextlib.suppress(msgspec.DecodeError):
+        with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
             journal = msgspec.msgpack.decode(encoded, type=_Journal)
-            if journal.version == _VERSION:
+            moved = (name for move in journal.moves for name in (move.staged, move.name))
+            # Its files may get deleted. A store's own keys can be odd, but lead nowhere else.
+            names = (*moved, *journal.old) if self._folder.is_local else ()
+            if journal.version == _VERSION and all(map(stays_inside, names)):
                 return journal
         raise ValueError(
             f"{self._home} is an unfinished write whose journal is damaged, or is from another "
