@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
 from typing import Any
 
@@ -32,16 +33,24 @@ def admit(caller: wire.Connection, code: UserCode, request: Any) -> ServedCall[A
     return kind(caller, code, request)
 
 
+@functools.cache
+def _thread_limiter(loop: asyncio.AbstractEventLoop) -> anyio.CapacityLimiter:
+    """Ask from a task. Where sniffio is installed, anyio finds no loop from a plain callback."""
+    return anyio.to_thread.current_default_thread_limiter()
+
+
 class ServedHttpCall(ServedCall[HttpCall]):
-    __slots__ = ("_body", "_reply")
+    __slots__ = ("_body", "_reply", "_threads")
 
     def __init__(self, caller: wire.Connection, code: UserCode, request: HttpCall) -> None:
         super().__init__(caller, code, request)
         self._body = http.Body(request.body)
         self._reply: ReplyStream | None = None
+        self._threads: anyio.CapacityLimiter | None = None
 
     async def run(self) -> None:
         code, call = self.code, self.request
+        self._threads = _thread_limiter(self.caller.loop)
         started, status, failure = code.begin_call(), 200, None
         try:
             scope = http.scope_of(call)
@@ -79,7 +88,7 @@ class ServedHttpCall(ServedCall[HttpCall]):
         self._body.disconnect()
         if task.done() or (self._reply is not None and self._reply.complete):
             return  # What remains is background work, which does not depend on the client.
-        if task in anyio.to_thread.current_default_thread_limiter().statistics().borrowers:
+        if self._threads is not None and task in self._threads.statistics().borrowers:
             # Cancelling would abandon the thread, and free a slot that is still in use. anyio
             # announces no thread's end, but the task's next `send` ends most calls at once.
             self.caller.loop.call_later(_THREAD_RECHECK_S, self.interrupt, task)
