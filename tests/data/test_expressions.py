@@ -69,7 +69,9 @@ def test_arithmetic_gives_rays_values(expression, columns, expected):
 
 @pytest.mark.parametrize("name", ["sin", "cos", "tan", "asin", "acos", "atan", "exp", "log2"])
 def test_maths_agrees_with_numpy(name):
-    expected = getattr(np, name)(0.5)
+    expected = getattr(np, {"asin": "arcsin", "acos": "arccos", "atan": "arctan"}.get(name, name))(
+        0.5
+    )
     assert values(getattr(x, name)(), [0.5]) == [pytest.approx(expected)]
 
 

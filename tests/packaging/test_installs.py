@@ -2,7 +2,6 @@
 
 import json
 import re
-import signal
 import socket
 import subprocess
 import urllib.request
@@ -91,7 +90,7 @@ def check_the_dashboard(environment, sources, task):
             [session] = json.loads(fetch("/api/sessions"))["rows"]
             assert task.encode() in fetch(f"/api/sessions/{session['name']}/summary/tasks")
         finally:
-            server.send_signal(signal.SIGINT)
+            server.terminate()
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +118,7 @@ def test_each_kind_of_install_runs_the_digits_example_and_the_dashboard(
     assert "RESTARTING" in output
     assert float(re.search(r"accuracy: (\S+)%", output)[1]) >= 95
     assert re.search(r"handwritten (\d): \{'digit': \1\}", output)
-    check_the_dashboard(environment, sources, "DigitService")
+    check_the_dashboard(environment, sources, "TrainWorker.train")
 
 
 def test_the_base_install_works_without_numpy_arrow_or_ray(new_environment, wheel):
