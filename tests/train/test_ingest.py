@@ -14,6 +14,7 @@ from sunglint import data, train
 from sunglint.data import ExecutionOptions, RandomSeedConfig
 from sunglint.train import Checkpoint, DataConfig
 from sunglint.train.data_parallel_trainer import DataParallelTrainer
+from sunglint.util.state import list_actors
 
 embedded_only = pytest.mark.parametrize("engine", ["embedded"], indirect=True)
 """Each attempt takes Ray many seconds, and these do nothing that differs by engine."""
@@ -182,3 +183,17 @@ def test_ingest_stays_in_its_subcluster_while_workers_fill_theirs(cluster, fit, 
         dataset_config=DataConfig(execution_options=options),
     )
     assert result.return_value == (cluster.zones["a"], {cluster.zones[zone]})
+
+
+@embedded_only
+def test_the_death_of_the_actor_that_deals_the_rows_is_the_systems_fault(shared_session, fit):
+    def loop():
+        ids(shard := train.get_dataset_shard("train"))
+        alive = [("class_name", "=", "SplitCoordinator"), ("state", "=", "ALIVE")]
+        for actor in list_actors(filters=alive):
+            os.kill(actor.pid, signal.SIGKILL)
+        ids(shard)
+
+    with pytest.raises(train.WorkerGroupError, match="its split has ended") as info:
+        fit(loop, datasets={"train": data.range(4)}, scaling={"num_workers": 1})
+    assert info.value.fault == train.Fault("system", "SIGKILL", (0,))

@@ -215,6 +215,8 @@ def _fault_of(error: BaseException, running: FaultKind) -> Fault:
     if is_death(error):
         return _fault_of_death(error)
     error = _original(error)
+    if isinstance(death := vars(error).get("_death"), RayActorError):  # Of a split's coordinator.
+        return _fault_of_death(death)
     name = type(error).__name__
     if isinstance(error, MemoryError) or name == "OutOfMemoryError":  # Torch has one too.
         return Fault(FaultKind.SYSTEM, "memory")

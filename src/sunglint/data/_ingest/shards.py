@@ -165,6 +165,8 @@ class Shard:
         except RayActorError as error:
             if isinstance(error, RayTaskError):
                 raise  # It is one of the dataset's actors that died, not the coordinator.
-            raise RuntimeError(
+            ended = RuntimeError(
                 f"Shard {self.rank} can no longer be read, because its split has ended: {error}"
-            ) from None
+            )
+            vars(ended)["_death"] = error  # Train then blames that, and not the reader's code.
+            raise ended from None
