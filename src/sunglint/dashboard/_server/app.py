@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import importlib.util
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -29,6 +30,12 @@ _LONGEST_WAIT_S = 25
 _LOOK_EVERY_S = 0.5
 
 
+class _Files(StaticFiles):
+    def lookup_path(self, path: str) -> tuple[str, os.stat_result | None]:
+        # Starlette before 1.0 answers a null byte with a 500.
+        return ("", None) if "\0" in path else super().lookup_path(path)
+
+
 def build_app(catalog: Catalog) -> Starlette:
     def list_sessions(request: Request) -> Response:
         return answer(lambda: catalog.page(**_arguments(catalog.page, request)))
@@ -48,7 +55,7 @@ def build_app(catalog: Catalog) -> Starlette:
             *(_session_route(catalog, *each) for each in SESSION_ROUTES.items()),
             _file_route("/", _STATIC / "index.html"),
             _file_route("/static/plotly.min.js", _plotly_script()),
-            Mount("/static", StaticFiles(directory=_STATIC)),
+            Mount("/static", _Files(directory=_STATIC)),
         ],
         exception_handlers={HTTPException: _no_such_path, Exception: _bug},
     )
