@@ -34,15 +34,17 @@ from tests.faults.training import Training
 
 ROOT = Path(__file__).parents[2]
 BURSTS = (2, 3, 4, 4)
-"""Five failed starts in a row would end a training run."""
+"""Five failed starts in a row would end a training run, and a pack can cause only three."""
+ONE_BURST = (100,)
+"""For one pack on Ray, where each recovery takes many seconds."""
 
 
-def plan(kinds, count, seed):
+def plan(kinds, count, seed, bursts=BURSTS):
     """Bursts of kinds, drawn from whole packs. With no count, one pack."""
     chance = random.Random(seed)
     packs = (chance.sample(sorted(kinds), len(kinds)) for _ in itertools.count())
     cards = itertools.islice(itertools.chain.from_iterable(packs), count or len(kinds))
-    while burst := list(itertools.islice(cards, chance.choice(BURSTS))):
+    while burst := list(itertools.islice(cards, chance.choice(bursts))):
         yield burst
 
 
@@ -85,7 +87,8 @@ def run(scene, count, seed):
     expect_within_patience()
     wait_for_progress(scene, workloads)
 
-    for burst in plan(faults.kinds, count, seed):
+    bursts = ONE_BURST if scene.engine == "ray" and not count else BURSTS
+    for burst in plan(faults.kinds, count, seed, bursts):
         for kind in burst:
             expect_within_patience()
             time.sleep(chance.uniform(0, 0.1))

@@ -16,7 +16,7 @@ from tests.faults.programs import Lane
 from tests.faults.promises import Broken, wait_until_none
 
 CLIENTS_EACH_WAY = 2
-PAUSE_S = 0.01
+PAUSE_S = {"embedded": 0.01, "ray": 0.1}
 REPLICAS = {"Front": 2, "Model": 1}
 END_A_REPLICA = {"kill replica", "kill node", "drain node", ANY_WORKER}
 END_AN_INGRESS = {"kill ingress", ANY_WORKER}
@@ -134,7 +134,7 @@ class Serving:
             if self._tally.check(number, ask(means, number), sent, last_good):
                 last_good = sent
                 self._answered[name] += 1
-            time.sleep(PAUSE_S)
+            time.sleep(PAUSE_S[self._scene.engine])
         connection.close()
 
     def finish(self):
