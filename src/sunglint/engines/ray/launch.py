@@ -212,6 +212,8 @@ def _begin_job(
 
     ending = contextlib.ExitStack()
     engine = RayEngine(job, uploads, sync=sync, end=ending.close)
+    # Keeps the relay until the connection has ended, or Ray would print each late report's failure.
+    ending.callback(lambda: mailbox)
     ending.push(undo.pop_all())
     return engine
 
