@@ -108,7 +108,8 @@ def test_each_kind_of_install_runs_the_digits_example_and_the_dashboard(
     way, new_environment, wheel, sdist, sources, users_packages
 ):
     """`git` installs the last commit, and the others the files as they are."""
-    url = {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": f"git+{CHECKOUT.as_uri()}"}
+    git = CHECKOUT.as_uri().replace("file://", "git+file://localhost")  # Older pips need a host.
+    url = {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": git}
     environment = new_environment()
     environment.pip_install(f"sunglint[all] @ {url[way]}")
     assert {"matplotlib", "plotly", "pyarrow", "ray", "uvicorn"} <= set(environment.installed())
