@@ -21,15 +21,13 @@ import psutil
 
 import sunglint
 from sunglint.core import session as core_session
-from sunglint.serve._routing import client as handles
-from sunglint.serve._routing.loop_thread import LoopThread
 from sunglint.util import state
 from tests.faults import family, leftovers, records
 from tests.faults.faults import Faults
 from tests.faults.loading import Loading
 from tests.faults.promises import PATIENCE_S, Broken, wait_until_none
 from tests.faults.scene import Scene
-from tests.faults.serving import Serving
+from tests.faults.serving import Serving, start_the_loop_of_handles
 from tests.faults.training import Training
 
 ROOT = Path(__file__).parents[2]
@@ -67,8 +65,7 @@ def expect_within_patience():
 
 
 def run(scene, count, seed):
-    # Handles share one event loop, which lasts as long as the process.
-    handles._thread = LoopThread("serve-handles")
+    start_the_loop_of_handles()
     own_descriptors = leftovers.Descriptors([psutil.Process()])
     scene.start()
     session = core_session.engine().session.name

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from sunglint import serve
 from sunglint.exceptions import ActorDiedError
+from sunglint.serve._routing import client
+from sunglint.serve._routing.loop_thread import LoopThread
 from tests.faults.log import ANY_WORKER
 from tests.faults.notes import note, take_role
 from tests.faults.programs import Lane
@@ -80,6 +82,18 @@ class Tally:
             raise Broken(f"Request {number} failed, and no fault allows that: {answer.words}")
         self.failed.append(number)
         return False
+
+
+def start_the_loop_of_handles():
+    """It lasts as long as the process, and so does a spare descriptor from its first socket."""
+
+    async def listen_once():
+        server = await asyncio.start_server(print, "127.0.0.1", 0)
+        server.close()
+        await server.wait_closed()
+
+    client._thread = LoopThread("serve-handles")
+    asyncio.run(client._thread.run(listen_once()))
 
 
 def over_http(connection, number):
