@@ -21,6 +21,7 @@ from sunglint.serve._control.controller import ServeController
 from sunglint.serve._control.ingress_actor import ServeIngress
 from sunglint.serve._control.launch import CONTROLLER_NAME
 from sunglint.serve._control.wards import NAMESPACE, Wards, actor_class
+from sunglint.serve._routing import router as routing
 from sunglint.serve.config import HTTPOptions
 from sunglint.serve.exceptions import DeploymentUnavailableError
 from sunglint.util.state import list_actors
@@ -77,6 +78,29 @@ def test_requests_do_not_wait_for_a_controller_that_is_frozen(web, model):
         assert web.get("/").json() == handle.options(method_name="__call__").remote().result()
     finally:
         frozen.resume()
+
+
+def test_a_request_waits_for_a_controller_that_is_slow_to_replace_the_last_replica(
+    web, model, eventually, monkeypatch
+):
+    def failed_connects(router, link):
+        on_link_down(router, link)
+        failures.append(link)
+
+    failures, on_link_down = [], routing.Router.on_link_down
+    monkeypatch.setattr(routing.Router, "on_link_down", failed_connects)
+    monkeypatch.setattr(routing, "_RECONNECT_S", 0.1)
+    handle = serve.run(model.bind())
+    replica, frozen = handle.remote().result(), psutil.Process(pid_of("ServeController"))
+    frozen.suspend()
+    try:
+        os.kill(replica, signal.SIGKILL)
+        eventually(lambda: is_gone(replica))
+        waiting = handle.remote()
+        eventually(lambda: len(failures) > 2 * routing._CONNECT_ATTEMPTS)
+    finally:
+        frozen.resume()
+    assert waiting.result() != replica
 
 
 def test_a_deploy_carries_on_through_the_controllers_death(web, model, gate, eventually):

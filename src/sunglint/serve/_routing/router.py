@@ -26,6 +26,8 @@ from sunglint.serve.exceptions import BackPressureError, DeploymentUnavailableEr
 
 _RECONNECT_S = 0.5
 _CONNECT_ATTEMPTS = 5
+_RECONNECT_ATTEMPTS = 120
+"""A replica that was reached before has died, and a controller that is restarting says so late."""
 _PATIENCE_S = 1.0
 """How long a call waits for the replica of its model or session while another has room."""
 
@@ -46,6 +48,7 @@ class Router:
         self._attempt_ended = asyncio.Event()
         self._leaving: list[Link] = []
         self._failed_connects: dict[str, int] = {}
+        self._reached: set[str] = set()
         self._pool = Pool()
         self._backlog = Backlog()
         self._unforeseen = 0
@@ -68,6 +71,7 @@ class Router:
         self._failed_connects = {
             key: count for key, count in self._failed_connects.items() if key in choice.alive
         }
+        self._reached.intersection_update(choice.alive)
         self._pool.set_homes(route.replica_id for route in choice.usable)
         app, renamed = self.destination.app, choice.name != former.name
         if choice.exists and (renamed or not former.exists):
@@ -169,6 +173,7 @@ class Router:
             link.ready = True
             self._end_attempt(link)
             self._failed_connects.pop(link.route.replica_id, None)
+            self._reached.add(link.route.replica_id)
             if not link.wanted:
                 self._leaving.append(link)
         if self._is_usable(link):
@@ -199,7 +204,8 @@ class Router:
             failures = self._failed_connects.get(replica_id, 0) + 1
             self._failed_connects[replica_id] = failures
             link.loop.call_later(_RECONNECT_S, self._reconnect, replica_id)
-            if failures >= _CONNECT_ATTEMPTS and not any(e.ready for e in self._links.values()):
+            most = _RECONNECT_ATTEMPTS if self._reached else _CONNECT_ATTEMPTS
+            if failures >= most and not any(each.ready for each in self._links.values()):
                 message = f"No replica of {self.destination} can be reached: {link.problem}"
                 self._fail_waiting(DeploymentUnavailableError(self._deployment_id(), message))
         self.advance()
