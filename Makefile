@@ -33,7 +33,7 @@ test: $(VENV)/installed
 
 # Apart, because Ray's slow starts make these take longer than all the rest.
 test-ray: $(VENV)/installed
-	$(LOOPBACK_ONLY) $(BIN)/pytest -m ray $(ARGS)
+	$(LOOPBACK_ONLY) $(BIN)/pytest -m ray -n $(JOBS) --dist loadfile $(ARGS)
 
 # The models are fetched first, because the tests' private network reaches no hub.
 test-frameworks: $(VENV)/frameworks-installed

@@ -2,7 +2,8 @@
 
 A process has one session at a time. `shared_session` and `cluster` leave theirs open for the next
 test that wants the same, and `start` closes whatever is open. The Ray processes behind them
-outlive that connection, because they take ten seconds to start.
+outlive that connection, because they take ten seconds to start. What lasts has a SUNGLINT_HOME of
+its own, or it would be other tests' "live session".
 """
 
 import itertools
@@ -118,7 +119,7 @@ def engine(request):
 
 
 @pytest.fixture(scope="session")
-def ray_address(private_home):
+def ray_address(tmp_path_factory):
     """The address of a Ray with one SHARED_NODE, started by Sunglint in another process."""
     program = (
         "import sys, sunglint\n"
@@ -128,7 +129,8 @@ def ray_address(private_home):
         "sys.stdin.read()\n"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", program], **pipes) as holder:
+    variables = os.environ | {"SUNGLINT_HOME": str(tmp_path_factory.mktemp("holder-home"))}
+    with subprocess.Popen([sys.executable, "-c", program], env=variables, **pipes) as holder:
         address = holder.stdout.readline().strip()
         assert address, "Ray did not start"
         yield address
@@ -201,7 +203,6 @@ class LabelledCluster:
 @pytest.fixture(scope="session")
 def _labelled_cluster(engine, private_home, tmp_path_factory):
     _close_if_left_open(*_left_open)
-    # It lasts, so in the common home it would be other tests' "live session".
     home = str(tmp_path_factory.mktemp("cluster-home"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SUNGLINT_HOME", home)
