@@ -31,9 +31,11 @@ test: $(VENV)/installed
 	@if $(LOOPBACK_ONLY) true 2>/dev/null; then isolated='$(LOOPBACK_ONLY)'; else isolated=; fi; \
 	set -x; $$isolated $(BIN)/pytest -m 'not ray' -n $(JOBS) --dist loadfile $(ARGS)
 
-# Apart, because Ray's slow starts make these take longer than all the rest.
+# Apart, because Ray's slow starts make these take longer than all the rest. The fault campaign
+# runs alone: beside it, another Ray's workers, which have a low priority, would starve.
 test-ray: $(VENV)/installed
-	$(LOOPBACK_ONLY) $(BIN)/pytest -m ray -n $(JOBS) --dist loadfile $(ARGS)
+	$(LOOPBACK_ONLY) $(BIN)/pytest -m ray -n $(JOBS) --dist loadfile $(or $(ARGS),--ignore=tests/faults)
+	$(if $(ARGS),,$(LOOPBACK_ONLY) $(BIN)/pytest -m ray tests/faults)
 
 # The models are fetched first, because the tests' private network reaches no hub.
 test-frameworks: $(VENV)/frameworks-installed
