@@ -1,13 +1,9 @@
 """Finds a process of this session by its role, and stops it where it is."""
 
 import contextlib
-import os
 
 import psutil
 
-import sunglint
-from sunglint.data._sharing import coordinator
-from sunglint.exceptions import RayError
 from sunglint.util import state
 from tests.faults import family
 from tests.faults.promises import wait_until_none
@@ -25,8 +21,9 @@ ACTORS = {
     "ingress": "ServeIngress",
     "Serve controller": "ServeController",
     "split coordinator": "SplitCoordinator",
+    "sharing coordinator": "SharingCoordinator",
 }
-ROLES = (*NOTED, *ACTORS, "sharing coordinator", "any worker")
+ROLES = (*NOTED, *ACTORS, "any worker")
 
 
 class Victims:
@@ -64,12 +61,6 @@ class Victims:
             for pid in [pid for pid, process in found.items() if not process]:
                 del self._roles[pid]
             return list(filter(None, found.values()))
-        if role == "sharing coordinator":  # On Ray, the history lacks its pid.
-            with contextlib.suppress(RayError, ValueError):
-                actor = sunglint.get_actor(coordinator.NAME, coordinator.NAMESPACE)
-                pid = sunglint.get(actor.__ray_call__.remote(lambda _: os.getpid()))
-                return list(filter(None, [family.member(pid)]))
-            return []
         if role in ACTORS:
             rows = state.list_actors(
                 filters=[("class_name", "=", ACTORS[role]), ("state", "=", "ALIVE")]

@@ -117,6 +117,20 @@ def test_a_task_has_its_parent_worker_and_log(shared_session, eventually):
     eventually(lambda: "from the child\n" in "".join(state.get_log(pid=pid)))
 
 
+def test_an_actor_that_records_no_calls_still_has_its_pid_and_node(shared_session, eventually):
+    @ray.remote(enable_task_events=False)
+    class Unrecorded:
+        def whereabouts(self):
+            return os.getpid(), ray.get_runtime_context().get_node_id()
+
+    actor = Unrecorded.remote()
+    expected = ray.get(actor.whereabouts.remote())
+    its = [("class_name", "=", "Unrecorded")]
+    [row] = eventually(lambda: [row for row in state.list_actors(filters=its) if row.pid])
+    assert (row.pid, row.node_id) == expected
+    ray.kill(actor)
+
+
 def test_each_attempt_ends_with_its_own_reason(shared_session, tmp_path, eventually):
     def troubled():
         with open(tmp_path / "attempts", "a") as file:

@@ -79,6 +79,7 @@ class _Host:
         restarts = internals.current_restarts(actor_id)
         scope.resident = Resident(actor_id, header.actor, header.spec, restarts)
         attempt = _Attempt(args[0], (actor_id, restarts))
+        attempt.call.scope.reporter.introduce()
         try:
             with attempt:
                 self.instance = _invoke(self.shipped, None, header.spec, args, kwargs)

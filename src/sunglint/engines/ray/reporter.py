@@ -61,6 +61,7 @@ class Reporter:
         self._relay: Any = None
         self._unsettled: dict[Any, tuple[str, Origin, Readers]] = {}
         self._next_look = 0.0
+        self._owes_introduction = False
         self._lock = threading.Lock()
         self._wanted = threading.Event()
         if self.active and deliver is None:
@@ -71,6 +72,11 @@ class Reporter:
     def wake(self) -> None:
         if not self._wanted.is_set():
             self._wanted.set()
+
+    def introduce(self) -> None:
+        """Have this worker recorded, with its node and pid, even if it has nothing to report."""
+        self._owes_introduction = True
+        self.wake()
 
     def flush(self) -> None:
         """Deliver all that this process knows now."""
@@ -119,7 +125,8 @@ class Reporter:
             batch.ran = list({(run.task_id, run.attempt): run for run in _drain(self.ran)}.values())
             batch.actors, batch.groups = _drain(self.actors), _drain(self.groups)
             batch.definitions, batch.events = _drain(self.definitions), _drain(self.events)
-            if batch != Batch(self._sender, self._ip):
+            if self._owes_introduction or batch != Batch(self._sender, self._ip):
+                self._owes_introduction = False
                 self._deliver(batch)
         if self._unsettled:
             self.wake()
