@@ -32,10 +32,9 @@ test: $(VENV)/installed
 	set -x; $$isolated $(BIN)/pytest -m 'not ray' -n $(JOBS) --dist loadfile $(ARGS)
 
 # Apart, because Ray's slow starts make these take longer than all the rest. The fault campaign
-# runs alone: beside it, another Ray's workers, which have a low priority, would starve.
+# on Ray is left to `make soak`: it takes minutes, and starves the tests beside it.
 test-ray: $(VENV)/installed
 	$(LOOPBACK_ONLY) $(BIN)/pytest -m ray -n $(JOBS) --dist loadfile $(or $(ARGS),--ignore=tests/faults)
-	$(if $(ARGS),,$(LOOPBACK_ONLY) $(BIN)/pytest -m ray tests/faults)
 
 # The models are fetched first, because the tests' private network reaches no hub.
 test-frameworks: $(VENV)/frameworks-installed
