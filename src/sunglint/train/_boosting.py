@@ -6,17 +6,13 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from sunglint import train
-from sunglint.core import session
 from sunglint.core.arguments import check_count, check_type
 from sunglint.core.spelling import suggestion
 from sunglint.train._config import check_flag, removed
 from sunglint.train.data_parallel_trainer import DataParallelTrainer
-
-if TYPE_CHECKING:
-    from sunglint.train.callback import WorkerGroup
 
 LOOPBACK = "127.0.0.1"
 
@@ -120,9 +116,3 @@ def model_file(checkpoint: train.Checkpoint, filename: str) -> Iterator[str]:
                 f"{sorted(os.listdir(folder))}. Pass the filename that the callback was given."
             )
         yield path
-
-
-def on_one_machine(worker_group: WorkerGroup) -> bool:
-    """Whether the workers can reach each other over loopback."""
-    nodes = {location.node_id for location in worker_group.locations}
-    return len(nodes) == 1 or session.engine().capabilities.shared_disk

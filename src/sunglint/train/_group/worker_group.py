@@ -287,3 +287,9 @@ class WorkerGroup:
                 self._abandoned += pending
                 raise self.failure(rank, error) from None
         return [values[ref] for ref in ranks]
+
+
+def on_one_machine(worker_group: WorkerGroup) -> bool:
+    """Whether the workers can reach each other over loopback."""
+    nodes = {location.node_id for location in worker_group.locations}
+    return len(nodes) == 1 or session.engine().capabilities.shared_disk

@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from lightgbm.basic import LightGBMError
 
 from sunglint import train
-from sunglint.train._boosting import LOOPBACK, on_one_machine
+from sunglint.train._boosting import LOOPBACK
 from sunglint.train._errors import add_note, bad_setting
+from sunglint.train._group.worker_group import on_one_machine
 from sunglint.train.backend import Backend, BackendConfig
 from sunglint.util import get_node_ip_address
 

@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import psutil
 import torch
@@ -25,15 +25,13 @@ from sunglint.core.resources import check_amount
 from sunglint.train._errors import bad_setting, name_ranks
 from sunglint.train._faults import FaultKind, blame
 from sunglint.train._group.driver_group import DriverGroup
+from sunglint.train._group.worker_group import WorkerGroup, on_one_machine
 from sunglint.train._worker.context import get_context
 from sunglint.train._worker.stacks import CollectiveProbe, watch_collectives
 from sunglint.train.backend import Backend, BackendConfig
 from sunglint.train.torch._accelerate import distribute_on_cpus
 from sunglint.train.torch._preloading import correct_ranks, libraries_in_use
 from sunglint.train.torch._prepare import forget_seed, get_device
-
-if TYPE_CHECKING:
-    from sunglint.train._group.worker_group import WorkerGroup
 
 _LOOPBACK = "127.0.0.1"
 _VARIABLES = (
@@ -94,9 +92,7 @@ class TorchBackend(Backend):
             worker_group.at_stop(_undoer())
         if _uses_nccl(backend_config.backend):
             _check_a_gpu_each(worker_group)
-        nodes = {location.node_id for location in worker_group.locations}
-        one_machine = len(nodes) == 1 or session.engine().capabilities.shared_disk
-        rendezvous = worker_group.execute_single(0, _open_rendezvous, one_machine)
+        rendezvous = worker_group.execute_single(0, _open_rendezvous, on_one_machine(worker_group))
         worker_group.execute(
             _join_process_group, rendezvous, backend_config.backend, backend_config.timeout_s
         )

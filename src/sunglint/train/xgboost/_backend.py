@@ -15,7 +15,8 @@ from xgboost.collective import CommunicatorContext
 from xgboost.tracker import RabitTracker
 
 from sunglint import train
-from sunglint.train._boosting import LOOPBACK, on_one_machine
+from sunglint.train._boosting import LOOPBACK
+from sunglint.train._group.worker_group import on_one_machine
 from sunglint.train.backend import Backend, BackendConfig
 from sunglint.util import get_node_ip_address
 
