@@ -1,5 +1,6 @@
 """How actors die, restart and retry."""
 
+import asyncio
 import atexit
 import os
 import subprocess
@@ -114,6 +115,28 @@ def test_exit_actor_ends_an_async_actor(spawn, gone):
     with pytest.raises(ActorDiedError):
         ray.get(leaver.leave.remote(), timeout=30)
     gone(pid)
+
+
+def test_an_actor_that_nothing_refers_to_runs_its_shutdown_hook(signals):
+    @ray.remote
+    class Plain:
+        def __ray_shutdown__(self):
+            signals.send("plain")
+
+    @ray.remote
+    class Looping:
+        async def note_loop(self):
+            self.loop = asyncio.get_running_loop()
+
+        async def __ray_shutdown__(self):
+            signals.send("same loop", asyncio.get_running_loop() is self.loop)
+
+    plain, looping = Plain.remote(), Looping.remote()
+    ray.get([plain.__ray_ready__.remote(), looping.note_loop.remote()])
+    assert signals.values("plain") == []
+    del plain, looping
+    signals.wait("plain")
+    assert signals.wait("same loop") == "True"
 
 
 def test_exit_actor_is_refused_outside_an_actor():

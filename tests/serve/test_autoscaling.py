@@ -206,6 +206,11 @@ class TestEmbedded:
             r"  d  \d → 4: [\d.]+ ongoing over the last [\d.]+ s.*target 2", explain("burst")
         )
         assert "Did you mean 'burst'?" in explain("brust", status=1)
+
+        def finished(controller):
+            return controller._supervisor.autoscaler._scalers["burst", "d"].load.finished(60)
+
+        eventually(lambda: in_controller(finished) >= 10)  # Reports after the delete are not kept.
         serve.delete("burst")
         sunglint.shutdown()
 

@@ -6,6 +6,7 @@ from websockets.sync.client import connect
 
 import sunglint
 from sunglint import serve
+from sunglint.util.state import list_events
 from tests.serve.watching import controller, traffic, wards
 
 
@@ -37,6 +38,11 @@ def test_an_application_spans_nodes_and_survives_the_loss_of_one(cluster, client
     second = cluster.add_node(resources={"pool": 1})
     eventually(lambda: second in client.get("/").text, timeout=90)
     assert handle.remote().result() == [cluster.zones["a"], second]
+
+    serve.shutdown()
+    events = list_events(filters=[("kind", "=", "serve.replica")], limit=None)
+    last_states = {event.fields["replica"]: event.fields["state"] for event in events}
+    assert set(last_states.values()) == {"STOPPED"}
 
 
 @pytest.mark.usefixtures("served")

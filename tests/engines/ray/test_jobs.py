@@ -15,8 +15,10 @@ from collections import Counter
 import pytest
 
 import sunglint as ray
+from sunglint.core import session
 from sunglint.engines.ray.known_headers import PUBLISH_AFTER
 from sunglint.exceptions import RayError, TaskCancelledError
+from sunglint.history.events import LibraryEvent
 from sunglint.util import state
 
 pytestmark = [pytest.mark.ray, pytest.mark.parametrize("engine", ["ray"], indirect=True)]
@@ -171,6 +173,29 @@ def test_a_cancellation_takes_its_turn_with_replies_on_rays_own_thread(shared_se
         ref.future().result()
     cancelling, replying = threads
     assert cancelling == replying != threading.get_ident()
+
+
+def test_a_turn_on_rays_thread_comes_though_its_caller_has_dropped_the_ref(shared_session):
+    def wait_for_a_turn():
+        from sunglint.engines.ray import internals
+
+        kept, dropped, called = ray.put(None), threading.Event(), threading.Event()
+        internals.when_ready(kept.raw, dropped.wait)
+        internals.when_ready(ray.put(None).raw, called.set)
+        dropped.set()
+        return called.wait(60)
+
+    assert ray.get(call.options(max_retries=0).remote(wait_for_a_turn))
+
+
+def test_an_actor_that_ends_in_good_order_delivers_its_last_records(shared_session, eventually):
+    @ray.remote
+    class Brief:
+        def __ray_shutdown__(self):
+            session.engine().record([LibraryEvent("test.farewell", "brief", 0, time.time(), {})])
+
+    ray.get(Brief.remote().__ray_ready__.remote())
+    eventually(lambda: state.list_events(filters=[("kind", "=", "test.farewell")]))
 
 
 def test_calls_cancelled_at_once_do_no_harm_when_their_argument_arrives(shared_session, tmp_path):

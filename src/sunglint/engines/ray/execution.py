@@ -88,6 +88,16 @@ class _Host:
             attempt.call.scope.reporter.flush()
             raise
 
+    def __ray_shutdown__(self) -> None:
+        """Ray calls this at an orderly end, just before it takes itself apart."""
+        try:
+            hook = getattr(getattr(self, "instance", None), "__ray_shutdown__", None)
+            if hook is not None and inspect.iscoroutine(result := hook()):
+                internals.actor_loop().run_until_complete(result)  # Ray has stopped it.
+        finally:
+            _flush_metrics()
+            scope.stop_reporters()
+
 
 class Host(_Host):
     """Holds an instance of the user's class, whose methods it calls by name."""
@@ -213,8 +223,7 @@ class _Attempt:
             retried = has_retries and isinstance(error, _retried_classes(spec.retry_exceptions))
             self._report(time.time(), errors.error_type(wrapped), text, retried)
         if (spec.max_calls and _is_last_call(spec)) or isinstance(error, _EXITS):
-            if metrics := sys.modules.get("sunglint.metrics.reporter"):
-                metrics.flush_all()
+            _flush_metrics()
             self.call.scope.reporter.flush()
         if wrapped is not None:
             raise (errors.RetryableFailure if retried else errors.Failure).of(wrapped) from None
@@ -244,6 +253,11 @@ class _Attempt:
                 )
             )
             reporter.wake()
+
+
+def _flush_metrics() -> None:
+    if metrics := sys.modules.get("sunglint.metrics.reporter"):
+        metrics.flush_all()
 
 
 def _wrap(error: BaseException, spec: TaskSpec) -> RayError:

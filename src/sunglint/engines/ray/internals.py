@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 import io
@@ -95,6 +96,13 @@ def job_of_actor(actor_id: str) -> str:
     return str(_compiled.ActorID.from_hex(actor_id).job_id.hex())
 
 
+def actor_loop() -> asyncio.AbstractEventLoop:
+    """That of an async actor's methods that are in no concurrency group."""
+    unnamed = _compiled.PythonFunctionDescriptor("", "", "")
+    loop: asyncio.AbstractEventLoop = _worker.core_worker.get_event_loop(unnamed, "")[0]
+    return loop
+
+
 def method_caller(actor: Any, method: str, **options: Any) -> Callable[[Any, Any], Any]:
     """Takes args and kwargs. Ray's `remote` would check the same options again at every call."""
     return functools.partial(actor._actor_method_call, method, **options)
@@ -148,7 +156,8 @@ def finished(refs: list[Any]) -> list[Any]:
 
 def when_ready(ref: Any, callback: Callable[[], None]) -> None:
     """Call it on Ray's I/O thread. A future that is done already would call it on this one."""
-    ref._on_completed(lambda _: callback())
+    # Ray aborts the process if the ref is released before then, so the callback holds it.
+    ref._on_completed(lambda _, held=ref: callback())
 
 
 def failures(ready: Sequence[Any]) -> dict[Any, BaseException]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import threading
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -61,6 +61,9 @@ resident: Resident | None = None
 ambient: Scope | None = None
 """The scope outside any call: the driver's, or in a worker that of the latest call."""
 
+_reporters: dict[str, Reporter] = {}
+_finding_reporter = threading.Lock()
+
 
 def current_call() -> Call | None:
     return running.get() or latest
@@ -73,10 +76,18 @@ def current() -> Scope:
     return scope
 
 
-@functools.cache
 def worker_reporter(job_id: str) -> Reporter:
     """A detached actor serves several jobs, and reports to each of them."""
-    published = internals.recall(reports.job_key(job_id))
-    if published is None:
-        return Reporter(Job(job_id, f"ray_{job_id}"))
-    return Reporter(msgspec.msgpack.decode(published, type=Job))
+    with _finding_reporter:
+        if job_id not in _reporters:
+            published = internals.recall(reports.job_key(job_id))
+            job = published and msgspec.msgpack.decode(published, type=Job)
+            _reporters[job_id] = Reporter(job or Job(job_id, f"ray_{job_id}"))
+        return _reporters[job_id]
+
+
+def stop_reporters() -> None:
+    """Deliver their last reports, and leave none of their threads inside Ray."""
+    for reporter in list(_reporters.values()):
+        reporter.flush()
+        reporter.stop()

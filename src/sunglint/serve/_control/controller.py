@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _RESTORE_S = 10.0
 """How long a deploy that has failed waits for the old `user_config` to be back."""
+_LAST_RECORDS_S = 10.0
 _CLOSING = "Serve is shutting down."
 
 
@@ -117,6 +118,8 @@ class ServeController:
         await self._once_deleted(names)
         await supervisor.ingresses.close()
         supervisor.retire()
+        # This process is killed next, and on Ray its last records would go with it.
+        await asyncio.to_thread(session.engine().sync_history, _LAST_RECORDS_S)
 
     async def table(self, after: int = -1) -> Table:
         """Return the table as soon as its revision is above `after`."""
