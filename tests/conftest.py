@@ -39,6 +39,8 @@ def pytest_configure(config):
     # The caller's shell must not send the suite to a real cluster.
     for name in ("RAY_ADDRESS", "SUNGLINT_ENGINE"):
         os.environ.pop(name, None)
+    # At the low priority that Ray gives them, workers starve on a busy machine.
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
     # Set before any S3 client exists, here or in a worker: none may look for a cloud's metadata.
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 

@@ -4,6 +4,8 @@ import datetime
 import functools
 import operator
 import pickle
+from decimal import Decimal
+from fractions import Fraction
 from math import inf, nan
 
 import numpy as np
@@ -61,10 +63,22 @@ def cases(*rows):
     (x.log10() + x.log2() + x.exp() * 0, [1], [0.0]),
     (x.abs() * 10 + x.sign(), [-2], [19]),
     (x.cast(DataType.int32(), safe=False), [1.9], [1]),
+    (1 + x * 2, pa.array([2**62], pa.uint64()), [2**63 + 1]),
+    (x - 5, pa.array([3], pa.uint64()), [-2]),
     (x.cast(DataType.float64()), ["1.5", None], [1.5, None]),
 )
 def test_arithmetic_gives_rays_values(expression, columns, expected):
     assert repr(values(expression, *columns)) == repr(expected)
+
+
+@pytest.mark.parametrize("digits", [(5, 2), (38, 9)], ids=str)
+@pytest.mark.parametrize("other", [2, Decimal("0.4")], ids=str)
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "floordiv", "mod"])
+def test_decimals_of_any_width_are_computed_exactly(name, other, digits):
+    compute, prices = getattr(operator, name), [Decimal("7.50"), Decimal("-7.25")]
+    column = pa.array(prices, pa.decimal128(*digits))
+    expected = [compute(Fraction(price), Fraction(other)) for price in prices]
+    assert list(map(Fraction, values(compute(x, other), column))) == expected
 
 
 @pytest.mark.parametrize("name", ["sin", "cos", "tan", "asin", "acos", "atan", "exp", "log2"])
@@ -100,6 +114,8 @@ def test_maths_agrees_with_numpy(name):
     (x.is_in(np.array([1.5, 2.0])), [2**60 + 1, 2], [False, True]),
     (x.is_in([3, -1]), UNSIGNED, [False, True]),
     (x.is_in("ab"), ["ab", "a"], [True, False]),
+    (x.is_in([NOON]), [NOON.date()], [False]),
+    (x.is_in([datetime.datetime(2024, 2, 29), None]), [NOON.date(), None], [True, True]),
 )
 def test_conditions_treat_null_as_unknown_and_nan_as_a_value(expression, columns, expected):
     assert values(expression, *columns) == expected

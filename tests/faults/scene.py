@@ -25,8 +25,6 @@ class Scene:
         self._stopped = False
         os.environ[notes.VARIABLE] = str(folder / "notes")
         os.environ["SUNGLINT_HOME"] = str(self.disk / "home")
-        # At the low priority that Ray gives them, workers starve on a busy machine.
-        os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
         if engine == "embedded":  # What Ray does when its own folder is full is not ours to test.
             (self.disk / "tmp").mkdir()
             os.environ["TMPDIR"] = str(self.disk / "tmp")

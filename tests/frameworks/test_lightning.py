@@ -260,7 +260,7 @@ def test_a_trainer_that_would_not_train_with_the_others_is_refused(shared_sessio
 @pytest.mark.parametrize(
     ("arguments", "error", "words"),
     [
-        ({"checkpoint_frequency": 0}, ValueError, "checkpoint_frequency must be 1 or more"),
+        ({"checkpoint_frequency": 0}, ValueError, "checkpoint_frequency must be at least 1"),
         ({"checkpoint_frequency": True}, TypeError, "checkpoint_frequency must be an int"),
         ({"checkpoint_upload_mode": "ASYNC"}, TypeError, "checkpoint_upload_mode"),
         ({"checkpoint_upload_mode": CheckpointUploadMode.NO_UPLOAD}, ValueError, "would be lost"),

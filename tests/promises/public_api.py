@@ -35,15 +35,6 @@ GIVEN = {"ActorClass", "ActorHandle", "ActorMethod", "RemoteFunction", "Records"
 GIVEN |= {"DataIterator", "Dataset", "GroupedData", "MaterializedDataset", "Deployment"}
 GIVEN |= {"DeploymentHandle", "DeploymentResponse", "DeploymentResponseGenerator"}
 GIVEN |= {"ReplicaContext", "TrainContext", "Worker", "WorkerGroup"}
-# Members that have no underscore only because Sunglint's other modules use them.
-NOT_PROMISED = {
-    "AutoscalingConfig": "of",
-    "AutoscalingPolicy": "is_custom is_ray_rule of",
-    "Expr": "operands",
-    "Fault": "from_dict",
-    "WorkerGroup": "actor_ids begin_training exchanges failure gather get in_driver intercom join "
-    "locations loops say_goodbye shape start stop supervise unanswered wait workers",
-}
 
 
 class StandIn(ModuleType):
@@ -139,8 +130,6 @@ def members(cls):
                 found[name] = parameters(function, skip=1)
     if issubclass(cls, enum.Enum):
         found |= {name: f" = {literal(each.value)}" for name, each in cls.__members__.items()}
-    for name in NOT_PROMISED.get(cls.__name__, "").split():
-        found.pop(name, None)
     return found
 
 

@@ -75,7 +75,7 @@ def follow(decide, size, until):
 def test_a_config_reads_as_rays_and_remembers_what_was_set():
     config = AutoscalingConfig(max_replicas=3.0, upscale_delay_s=30, aggregation_function="MAX")
     config.upscaling_factor = 2
-    config = AutoscalingConfig.of(pickle.loads(pickle.dumps(config)), min_replicas=0)
+    config = AutoscalingConfig._of(pickle.loads(pickle.dumps(config)), min_replicas=0)
     assert (config.downscale_delay_s, config.look_back_period_s) == (600, 30)
     assert config.model_dump(exclude_unset=True) == {
         "min_replicas": 0,

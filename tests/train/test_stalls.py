@@ -137,8 +137,8 @@ def test_a_stall_shows_each_rank_even_one_that_is_stuck_in_c_or_frozen(
 def test_a_stall_timeout_restarts_the_group_and_then_ends_the_run(fit, tmp_path):
     class OnceBothHang(WorkerGroupCallback):
         def after_worker_group_training_start(self, worker_group):
-            for location in worker_group.locations:
-                dawdle(tmp_path / str(location.pid))
+            for worker in worker_group.get_workers():
+                dawdle(tmp_path / str(worker.metadata.pid))
 
     def hang():
         (tmp_path / str(os.getpid())).touch()

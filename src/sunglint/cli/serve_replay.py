@@ -126,7 +126,7 @@ def replay(
         outcomes = comparison.compare(requests, checked, setting, fixed)
     except (TypeError, ValueError) as error:
         raise CommandError(printable(str(error)), BAD_USAGE) from None
-    if checked.policy.is_custom():
+    if checked.policy._is_custom():
         note(f"A replay does not run the custom policy {checked.policy.policy_function!r}.")
     mean_s = sum(each.service_s for each in requests) / len(requests)
     title = (
@@ -137,7 +137,7 @@ def replay(
     )
     note(title)
     if decisions:
-        rule = comparison.RAY if checked.policy.is_ray_rule() else comparison.OURS
+        rule = comparison.RAY if checked.policy._is_ray_rule() else comparison.OURS
         _show_decisions(outcomes[rule], output)
     else:
         _show_summary(requests, outcomes, output)

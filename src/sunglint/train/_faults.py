@@ -52,7 +52,7 @@ class Fault:
         return {"kind": self.kind.value, "detail": self.detail, "ranks": list(self.ranks)}
 
     @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Fault:
+    def _from_dict(cls, fields: dict[str, Any]) -> Fault:
         """The reverse of `to_dict`."""
         return cls(FaultKind(fields["kind"]), fields["detail"], tuple(fields["ranks"]))
 

@@ -20,7 +20,7 @@ def can_fail(expression: Expr) -> bool:
 
 def _is_safe_division(call: Call) -> bool:
     if call.function.name not in ("/", "//", "%") or not isinstance(
-        by := call.operands[1], Literal
+        by := call._operands[1], Literal
     ):
         return False
     divisor = by.scalar.as_py()
@@ -38,7 +38,7 @@ def conjuncts(condition: Expr) -> list[Expr]:
     while pending:
         part = pending.pop()
         if isinstance(part, Call) and part.function.name == "&":
-            pending += reversed(part.operands)
+            pending += reversed(part._operands)
         else:
             parts.append(part)
     return parts

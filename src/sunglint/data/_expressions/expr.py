@@ -85,7 +85,7 @@ class Expr:
     towards zero, and raise on a zero divisor.
     """
 
-    operands: tuple[Expr, ...] = ()
+    _operands: tuple[Expr, ...] = ()
 
     __array_ufunc__ = None  # So that `numpy_scalar * expr` comes to __rmul__.
     __hash__ = object.__hash__
@@ -229,7 +229,7 @@ def _first_of(values: pa.Array) -> Literal:
 @dataclass(frozen=True, eq=False, repr=False)
 class Call(Expr):
     function: Function
-    operands: tuple[Expr, ...]
+    _operands: tuple[Expr, ...]
 
     def _text(self, operands: Sequence[str]) -> str:
         return self.function.text(operands)
@@ -238,7 +238,7 @@ class Call(Expr):
         # Flat, since pickle recurses, and a sum of 500 columns is a tree 500 deep.
         places = {id(node): (place, node) for place, node in enumerate(walk(self))}
         entries = [
-            (node.function, [places[id(each)][0] for each in node.operands])
+            (node.function, [places[id(each)][0] for each in node._operands])
             if isinstance(node, Call)
             else node
             for _, node in places.values()
@@ -259,7 +259,7 @@ class Alias(Expr):
     """Only ever the root of a tree: `as_expr` unwraps it."""
 
     def __init__(self, named: Expr, name: str) -> None:
-        self.operands = (as_expr(named),)
+        self._operands = (as_expr(named),)
         self._name = column_name(name)
 
     @property
@@ -291,7 +291,7 @@ def as_expr(value: Any) -> Expr:
     if isinstance(value, Download):
         raise TypeError(f"{value!r} must be a column by itself: with_column('bytes', {value!r}).")
     if isinstance(value, Expr):
-        return value.operands[0] if isinstance(value, Alias) else value
+        return value._operands[0] if isinstance(value, Alias) else value
     return Literal(to_scalar(value))
 
 
@@ -315,7 +315,7 @@ def column_name(name: Any) -> str:
 
 
 def no_such_function(owner: str, name: str, kind: type) -> AttributeError:
-    known = [each for each in dir(kind) if not each.startswith("_") and each != "operands"]
+    known = [each for each in dir(kind) if not each.startswith("_")]
     hint = "" if name.startswith("_") else f" {suggestion(name, known)}"
     return AttributeError(f"{owner} has no {name!r}.{hint}")
 
@@ -342,12 +342,12 @@ def walk(root: Expr) -> Iterator[Expr]:
         elif id(node) not in seen:
             seen.add(id(node))
             stack.append((node, True))
-            stack += [(each, False) for each in reversed(node.operands)]
+            stack += [(each, False) for each in reversed(node._operands)]
 
 
 def fold(root: Expr, combine: Callable[[Expr, list[T]], T]) -> T:
     """Compute from the leaves up. A node that is used twice is computed once."""
     results: dict[int, T] = {}
     for node in walk(root):
-        results[id(node)] = combine(node, [results[id(each)] for each in node.operands])
+        results[id(node)] = combine(node, [results[id(each)] for each in node._operands])
     return results[id(root)]

@@ -15,6 +15,8 @@ from sunglint.core.spelling import suggestion
 Values: TypeAlias = pa.ChunkedArray | pa.Array | pa.Scalar
 """A column, or one value that stands for every row."""
 
+_DECIMAL128_DIGITS = 38
+
 
 def plain(values: Values) -> Values:
     """The same values, in a layout that every kernel takes."""
@@ -54,14 +56,33 @@ def _is_natural(values: Values) -> bool:
     return isinstance(values, pa.Scalar) and (values.as_py() or 0) >= 0
 
 
+def _has_natural_constant(left: Values, right: Values) -> bool:
+    """Whether the one that is no uint64 would fit one."""
+    return any(each.type != pa.uint64() and _is_natural(each) for each in (left, right))
+
+
+def _with_room(name: str, left: Values, right: Values) -> Values:
+    """Arrow refuses decimals whose result could need more digits than their own width holds."""
+    try:
+        return pc.call_function(name, [left, right])
+    except pa.ArrowInvalid as error:
+        if "precision" not in str(error):
+            raise
+    return pc.call_function(name, [_widest(left), _widest(right)])
+
+
+def _widest(values: Values) -> Values:
+    if not pa.types.is_decimal(values.type):
+        return values
+    return values.cast(pa.decimal256(values.type.precision, values.type.scale))
+
+
 def comparison(name: str) -> Callable[[Values, Values], Values]:
     def compare(left: Values, right: Values) -> Values:
         if pa.types.is_null(left.type) and pa.types.is_null(right.type):
             left = left.cast(pa.bool_())
         if _mixes_signs(left, right):
-            common = pa.decimal128(20)
-            if any(each.type != pa.uint64() and _is_natural(each) for each in (left, right)):
-                common = pa.uint64()
+            common = pa.uint64() if _has_natural_constant(left, right) else pa.decimal128(20)
             left, right = left.cast(common), right.cast(common)
         if any(pa.types.is_floating(each.type) for each in (left, right)):
             left, right = as_float(left), as_float(right)
@@ -75,8 +96,10 @@ def arithmetic(name: str) -> Callable[[Values, Values], Values]:
 
     def calculate(left: Values, right: Values) -> Values:
         if _mixes_signs(left, right):
-            left, right = (pc.cast(each, pa.int64(), safe=False) for each in (left, right))
-        return pc.call_function(name, [_beside(left, right), _beside(right, left)])
+            unsigned = name != "subtract" and _has_natural_constant(left, right)
+            common = pa.uint64() if unsigned else pa.int64()
+            left, right = (pc.cast(each, common, safe=False) for each in (left, right))
+        return _with_room(name, _beside(left, right), _beside(right, left))
 
     return calculate
 
@@ -98,17 +121,24 @@ def _for_division(left: Values, right: Values) -> tuple[Values, Values]:
 
 def divide(left: Values, right: Values) -> Values:
     """Between integers the quotient is an integer, rounded towards zero, as in Ray."""
-    return pc.divide(*_for_division(left, right))
+    return _with_room("divide", *_for_division(left, right))
 
 
 def floor_divide(left: Values, right: Values) -> Values:
     quotient = divide(left, right)
-    return quotient if _is_integer(quotient) or _is_null(quotient) else pc.floor(quotient)
+    if _is_integer(quotient) or _is_null(quotient):
+        return quotient
+    if not pa.types.is_decimal(kind := quotient.type):
+        return pc.floor(quotient)
+    # With no digits after the point, there is room to multiply it again.
+    digits = kind.precision - kind.scale + 1
+    whole = pa.decimal128(digits) if digits <= _DECIMAL128_DIGITS else pa.decimal256(digits)
+    return pc.floor(quotient).cast(whole)
 
 
 def modulo(left: Values, right: Values) -> Values:
     left, right = _for_division(left, right)
-    return pc.subtract(left, pc.multiply(floor_divide(left, right), right))
+    return _with_room("subtract", left, _with_room("multiply", floor_divide(left, right), right))
 
 
 def power(base: Values, exponent: Values) -> Values:
@@ -140,6 +170,10 @@ def is_in(values: Values, choices: Values) -> Values:
         choices = pa.nulls(len(choices), values.type)
     if _mixes_signs(values, choices):
         values, choices = values.cast(pa.decimal128(20)), choices.cast(pa.decimal128(20))
+    if pa.types.is_date(values.type) and pa.types.is_timestamp(choices.type):
+        # Arrow would cut each time down to its day. Only a midnight equals a date.
+        at_midnight = pc.equal(pc.floor_temporal(choices, unit="day"), choices)
+        choices = choices.filter(at_midnight.fill_null(True))
     if pa.types.is_floating(values.type) and _is_integer(choices):
         choices = as_float(choices)
     if pa.types.is_floating(choices.type) and _is_integer(values):

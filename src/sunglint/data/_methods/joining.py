@@ -73,7 +73,7 @@ def _equalities(condition: Any) -> tuple[tuple[str, str], ...]:
     pairs = []
     for part in conjuncts(condition) if isinstance(condition, Expr) else [condition]:
         match part:
-            case Call(operands=(Column(column=first), Column(column=second))) if (
+            case Call(_operands=(Column(column=first), Column(column=second))) if (
                 part.function.name == "=="
             ):
                 pairs.append((first, second))

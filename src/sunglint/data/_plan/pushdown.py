@@ -94,7 +94,7 @@ class _Knowledge:
         if name == "|":
             return operands[0] & operands[1]
         try:
-            return self._by_constants(node) | self._by_bounds(name, node.operands)
+            return self._by_constants(node) | self._by_bounds(name, node._operands)
         except _UNUSABLE:
             return self.nothing  # If the condition is at fault, its filter will say so.
 

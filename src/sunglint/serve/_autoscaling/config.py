@@ -63,7 +63,7 @@ class AutoscalingPolicy:
                 policy_function if hasattr(policy_function, "__name__") else type(policy_function)
             )
             self.policy_function = f"{named.__module__}.{named.__name__}"
-            if not self.is_ray_rule():
+            if not self._is_ray_rule():
                 self._pickled = _pickled_by_value(policy_function)
         elif policy_function is None or (isinstance(policy_function, str) and policy_function):
             self.policy_function = policy_function
@@ -81,7 +81,7 @@ class AutoscalingPolicy:
             raise ValueError(f"policy_kwargs must hold only what JSON can: {error}.") from None
 
     @classmethod
-    def of(cls, value: Any, name: str = "policy") -> AutoscalingPolicy:
+    def _of(cls, value: Any, name: str = "policy") -> AutoscalingPolicy:
         """The policy itself, or one made from a dict. An error calls the value `name`."""
         if isinstance(value, AutoscalingPolicy):
             return value
@@ -96,20 +96,20 @@ class AutoscalingPolicy:
         """Whether no policy is named, so that Sunglint's own rule applies."""
         return self.policy_function is None
 
-    def is_ray_rule(self) -> bool:
+    def _is_ray_rule(self) -> bool:
         """Whether it names Ray's default policy, which Sunglint follows without Ray."""
         return (self.policy_function or "").replace(":", ".") in _RAY_RULE_NAMES
 
-    def is_custom(self) -> bool:
+    def _is_custom(self) -> bool:
         """Whether it is the user's code, which runs in a process of its own."""
-        return not self.is_default_policy_function() and not self.is_ray_rule()
+        return not self.is_default_policy_function() and not self._is_ray_rule()
 
     def get_policy(self) -> Callable[..., Any]:
         """The function or class itself. This may run the user's code."""
         policy: Callable[..., Any]
         if self._pickled is not None:
             policy = cloudpickle.loads(self._pickled)
-        elif self.policy_function is not None and self.is_custom():
+        elif self.policy_function is not None and self._is_custom():
             policy = pkgutil.resolve_name(self.policy_function)
         else:
             from sunglint.serve.autoscaling_policy import default_autoscaling_policy
@@ -126,7 +126,7 @@ class AutoscalingPolicy:
     def __getstate__(self) -> dict[str, Any]:
         # The receiver may lack the module. If this process lacks it, the receiver gets to try,
         # but only when it runs the policy: the controller must not import the user's code.
-        if self._pickled is None and self.is_custom() and not self._sent:
+        if self._pickled is None and self._is_custom() and not self._sent:
             with contextlib.suppress(ImportError, AttributeError):
                 self._pickled = _pickled_by_value(self.get_policy())
         return vars(self) | {"_sent": True}
@@ -181,7 +181,7 @@ class AutoscalingConfig:
     downscale_to_zero_delay_s: float | None = _option(check_amount)
     upscale_delay_s: float = _option(check_amount, 30.0)
     aggregation_function: AggregationFunction = _option(_aggregation, AggregationFunction.MEAN)  # noqa: RUF009
-    policy: AutoscalingPolicy = _option(AutoscalingPolicy.of, AutoscalingPolicy())  # noqa: RUF009
+    policy: AutoscalingPolicy = _option(AutoscalingPolicy._of, AutoscalingPolicy())  # noqa: RUF009
     model_fields_set: frozenset[str] = frozenset()
 
     def __init__(self, /, **settings: Any) -> None:
@@ -216,7 +216,9 @@ class AutoscalingConfig:
         return cls(min_replicas=1, max_replicas=100)
 
     @classmethod
-    def of(cls, value: Any, name: str = "autoscaling_config", **defaults: Any) -> AutoscalingConfig:
+    def _of(
+        cls, value: Any, name: str = "autoscaling_config", **defaults: Any
+    ) -> AutoscalingConfig:
         """A checked copy of a config or a dict, with `defaults` for what it does not set."""
         if isinstance(value, AutoscalingConfig):
             value = value._given()

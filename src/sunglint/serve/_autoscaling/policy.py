@@ -17,7 +17,7 @@ class Policy(Protocol):
 
 
 def policy_for(config: AutoscalingConfig) -> Policy:
-    return RayRule(config) if config.policy.is_ray_rule() else DefaultRule(config)
+    return RayRule(config) if config.policy._is_ray_rule() else DefaultRule(config)
 
 
 def history_needed_s(config: AutoscalingConfig) -> float:

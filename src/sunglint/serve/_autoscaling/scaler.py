@@ -60,7 +60,7 @@ class Scaler:
             (
                 each
                 for each in (view.app.autoscaling_policy, config.policy)
-                if each and each.is_custom()
+                if each and each._is_custom()
             ),
             None,
         )

@@ -67,7 +67,7 @@ class Option(NamedTuple):
 OPTIONS: dict[str, Option] = {
     "name": Option(check_name),
     "num_replicas": Option(_num_replicas, 1),
-    "autoscaling_config": Option(AutoscalingConfig.of),
+    "autoscaling_config": Option(AutoscalingConfig._of),
     "max_ongoing_requests": Option(check_count, 5),
     "max_queued_requests": Option(_queue_limit, -1),
     "backpressure_config": Option(BackpressureConfig._parse, BackpressureConfig()),
@@ -106,7 +106,7 @@ def _sizing(options: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
     if count == "auto":
         config = given.get("autoscaling_config", options.get("autoscaling_config"))
         defaults = AutoscalingConfig.default().model_dump(exclude_unset=True)
-        config = AutoscalingConfig.of({} if config is None else config, **defaults)
+        config = AutoscalingConfig._of({} if config is None else config, **defaults)
     elif count is not None and config is not None:
         _num_replicas(count, "num_replicas")
         raise ValueError(

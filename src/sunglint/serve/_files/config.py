@@ -94,7 +94,7 @@ def _check_list(value: Any, name: str) -> list[Any]:
 
 def _check_policy(value: Any, name: str) -> dict[str, Any]:
     """Left as data: pickling the policy itself would import it outside its environment."""
-    return AutoscalingPolicy.of(value, name).model_dump()
+    return AutoscalingPolicy._of(value, name).model_dump()
 
 
 _FILE_KEYS: dict[str, Check] = {

@@ -62,7 +62,7 @@ class ServeImporter:
             )
             spec = structs.replace(builder.build(application), config=app.entry)
             if app.autoscaling_policy is not None:
-                policy = AutoscalingPolicy.of(app.autoscaling_policy)
+                policy = AutoscalingPolicy._of(app.autoscaling_policy)
                 spec = structs.replace(spec, autoscaling_policy=policy)
             _import_policies(spec)
         except (TypeError, ValueError) as error:

@@ -43,7 +43,7 @@ def read_config(
 def checked(
     autoscaling: Mapping[str, Any], limits: Mapping[str, Any], startup_s: float
 ) -> tuple[AutoscalingConfig, Setting]:
-    config = AutoscalingConfig.of(
+    config = AutoscalingConfig._of(
         autoscaling, max_replicas=AutoscalingConfig.default().max_replicas
     )
     if config.max_replicas > _MOST_REPLICAS:

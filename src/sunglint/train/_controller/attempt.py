@@ -11,6 +11,7 @@ from typing import Any
 from sunglint.train._checkpoint import Checkpoint
 from sunglint.train._controller.signals import SignalGate
 from sunglint.train._errors import WorkerGroupError, attach
+from sunglint.train._group.actor_group import ActorGroup
 from sunglint.train._group.supervisor import Finished, Supervisor
 from sunglint.train._group.worker_group import WorkerGroup
 from sunglint.train._hooks.arguments import (
@@ -40,7 +41,7 @@ class Attempt:
         self,
         run: TrainRunContext,
         number: int,
-        group: WorkerGroup,
+        group: ActorGroup,
         folder: RunFolder,
         hooks: CallbackManager,
         scaler: Scaler,
@@ -53,6 +54,7 @@ class Attempt:
         self._run = run
         self._number = number
         self._group = group
+        self._shown = WorkerGroup(group)
         self._folder = folder
         self._hooks = hooks
         self._scaler = scaler
@@ -96,9 +98,9 @@ class Attempt:
             self._logs = [(at.node_id, setup.log_name(r)) for r, at in enumerate(group.locations)]
             group.join(config.name, setup)
             self._joined = True
-            hooks.call(WorkerGroupCallback.after_worker_group_start, group)
+            hooks.call(WorkerGroupCallback.after_worker_group_start, self._shown)
             group.begin_training(loop)
-            hooks.call(WorkerGroupCallback.after_worker_group_training_start, group)
+            hooks.call(WorkerGroupCallback.after_worker_group_training_start, self._shown)
         self._training_since = time.monotonic()
         self._watch = self._scaler.watch(group)
         self._tell_validator(
@@ -146,7 +148,7 @@ class Attempt:
             lambda: hooks.call(kind.after_worker_group_shutdown, self._context),
         ]
         if self._joined:
-            steps.insert(0, lambda: hooks.call(kind.before_worker_group_shutdown, self._group))
+            steps.insert(0, lambda: hooks.call(kind.before_worker_group_shutdown, self._shown))
         remaining = iter(steps)
 
         def inside_the_hooks() -> None:
@@ -189,7 +191,7 @@ class Attempt:
     def _before_init_train_context(self) -> None:
         hook = WorkerGroupCallback.before_init_train_context
         if self._hooks.is_heard_by_users(hook):
-            self._hooks.ask(_refuse_extra_context, hook, self._group.get_workers())
+            self._hooks.ask(_refuse_extra_context, hook, self._shown.get_workers())
 
     def _on_report(
         self,

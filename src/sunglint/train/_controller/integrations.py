@@ -69,23 +69,24 @@ class DatasetsCallback(BuiltInCallback, WorkerGroupCallback):
         from sunglint.data._ingest.shards import Shard
         from sunglint.data._sharing.claims import Loan
 
-        size, node_ids = len(worker_group), [at.node_id for at in worker_group.locations]
+        actors = worker_group._actors
+        size, node_ids = len(actors), [at.node_id for at in actors.locations]
         datasets = {name: self._config._applied(name, ds) for name, ds in self._datasets.items()}
         wholes = {n: self._config._applied(n, ds).iterator() for n, ds in self._datasets.items()}
-        given = self._config.configure(datasets, size, [*worker_group.workers], [*node_ids])
+        given = self._config.configure(datasets, size, [*actors.workers], [*node_ids])
         _check_iterators(given, size)
         for rank, iterators in enumerate(given):
             supplies = ((name, iterator._supply) for name, iterator in iterators.items())
             self._shards += [(name, rank, s) for name, s in supplies if isinstance(s, Shard)]
 
-        cpus = worker_group.shape.resources.get("CPU", 0)
+        cpus = actors.shape.resources.get("CPU", 0)
         loan = Loan(uuid.uuid4().hex, {node: n * cpus for node, n in Counter(node_ids).items()})
         for iterators in (wholes, *given):
             for iterator in iterators.values():
                 iterator._supply.lend(loan if cpus else 0)
-        worker_group.gather(
+        actors.gather(
             [
-                worker_group.execute_single_async(rank, _receive, WorkerDatasets(dict(own), wholes))
+                actors.execute_single_async(rank, _receive, WorkerDatasets(dict(own), wholes))
                 for rank, own in enumerate(given)
             ]
         )

@@ -65,9 +65,10 @@ class Journal(BuiltInCallback, WorkerGroupCallback, UserCallback):
             session.current.sync_history(_LAST_RECORDS_S)
 
     def after_worker_group_start(self, worker_group: WorkerGroup) -> None:
+        actors = worker_group._actors
         workers = [
             {"actor_id": actor_id, "node_id": where.node_id, "pid": where.pid}
-            for actor_id, where in zip(worker_group.actor_ids, worker_group.locations, strict=True)
+            for actor_id, where in zip(actors.actor_ids, actors.locations, strict=True)
         ]
         self.record("attempt", workers=workers)
 

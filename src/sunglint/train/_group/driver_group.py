@@ -17,7 +17,7 @@ from sunglint.core import device, objects
 from sunglint.core.refs import ObjectRef
 from sunglint.core.remote_errors import task_error
 from sunglint.train._errors import bad_setting, worker_group_error
-from sunglint.train._group.worker_group import WorkerGroup
+from sunglint.train._group.actor_group import ActorGroup
 from sunglint.train._scaling.policy import GroupShape
 from sunglint.train._worker.actor import TrainingLoop, TrainWorker, WorkerSetup
 from sunglint.train._worker.context import TrainContext, has_run
@@ -35,7 +35,7 @@ class _Threads:
         return self.pool.submit(_as_a_task, getattr(worker, method), *args, **kwargs)
 
 
-class DriverGroup(WorkerGroup):
+class DriverGroup(ActorGroup):
     in_driver = True
     workers: list[Any]
     loops: list[Any]

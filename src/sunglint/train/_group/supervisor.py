@@ -17,7 +17,7 @@ from sunglint.train._worker.messages import Line, Reply
 
 if TYPE_CHECKING:
     from sunglint.train._config import FailureConfig
-    from sunglint.train._group.worker_group import WorkerGroup
+    from sunglint.train._group.actor_group import ActorGroup
     from sunglint.train._scaling.node_watch import Watch
     from sunglint.train._scaling.policy import ResizeDecision
     from sunglint.train._scaling.preemption import PreemptionInfo
@@ -37,7 +37,7 @@ class Supervisor:
 
     def __init__(
         self,
-        group: WorkerGroup,
+        group: ActorGroup,
         folder: RunFolder,
         on_report: OnReport,
         on_return: Callable[[int], None],

@@ -18,8 +18,8 @@ from sunglint.train._worker.stacks import Activity, look_from_outside
 
 if TYPE_CHECKING:
     from sunglint.train._config import FailureConfig
+    from sunglint.train._group.actor_group import ActorGroup
     from sunglint.train._group.meetings import Meetings
-    from sunglint.train._group.worker_group import WorkerGroup
 
 logger = logging.getLogger("sunglint.train")
 
@@ -30,7 +30,7 @@ _ANSWER_S = 2.0
 
 
 class Watchdog:
-    def __init__(self, group: WorkerGroup, meetings: Meetings, config: FailureConfig) -> None:
+    def __init__(self, group: ActorGroup, meetings: Meetings, config: FailureConfig) -> None:
         self._group = group
         self._barrier = meetings.barrier
         self._reports = meetings.reports

@@ -19,7 +19,7 @@ from sunglint.core.refs import ObjectRef
 from sunglint.exceptions import ActorUnavailableError, PlacementGroupUnschedulableError
 from sunglint.train._config import FailureConfig
 from sunglint.train._errors import WorkerGroupError, is_death, name_ranks
-from sunglint.train._group.worker_group import WorkerGroup
+from sunglint.train._group.actor_group import ActorGroup
 from sunglint.train._scaling.policy import ResizeDecision, ScalingPolicy
 from sunglint.train._scaling.preemption import PreemptionError, PreemptionInfo, last_moment, notice
 from sunglint.train._scaling.reservation import Reservation
@@ -31,7 +31,7 @@ _VERDICT_S = 60.0
 
 
 class Watch:
-    def __init__(self, group: WorkerGroup, policy: ScalingPolicy, config: FailureConfig) -> None:
+    def __init__(self, group: ActorGroup, policy: ScalingPolicy, config: FailureConfig) -> None:
         self.preemption: PreemptionInfo | None = None
         self.held = [location.node_id for location in group.locations]
         """The node of each rank, and then of the one more worker if that was granted."""

@@ -8,8 +8,8 @@ import dataclasses
 from sunglint.core import session
 from sunglint.exceptions import PlacementGroupUnschedulableError
 from sunglint.train._config import FailureConfig, ScalingConfig
+from sunglint.train._group.actor_group import ActorGroup
 from sunglint.train._group.driver_group import DriverGroup
-from sunglint.train._group.worker_group import WorkerGroup
 from sunglint.train._scaling.node_watch import Watch
 from sunglint.train._scaling.policy import ResizeDecision, ScalingPolicy
 from sunglint.train._scaling.reservation import Reservation
@@ -39,7 +39,7 @@ class Scaler:
 
     def new_group(
         self, decision: ResizeDecision, label_selector: dict[str, str] | None = None
-    ) -> WorkerGroup:
+    ) -> ActorGroup:
         """A selector replaces the configured ones, so an elastic group is sized anew."""
         if decision.num_workers == 0:
             return DriverGroup(self._scaling.use_gpu)
@@ -49,9 +49,9 @@ class Scaler:
             moved = dataclasses.replace(self._scaling, label_selector=label_selector)
             self._policy = ScalingPolicy(moved)
             decision = self._decide()
-        return WorkerGroup(self._policy.shape(decision.num_workers), self._reservation)
+        return ActorGroup(self._policy.shape(decision.num_workers), self._reservation)
 
-    def watch(self, group: WorkerGroup) -> Watch:
+    def watch(self, group: ActorGroup) -> Watch:
         self._watch = Watch(group, self._policy, self._failures)
         return self._watch
 

@@ -156,7 +156,7 @@ class Story:
 
 def _fault(record: Record) -> Fault | None:
     try:
-        return Fault.from_dict(record["fault"])
+        return Fault._from_dict(record["fault"])
     except (KeyError, TypeError, ValueError):
         return None
 

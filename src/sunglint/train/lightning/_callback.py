@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from sunglint.core.arguments import check_type
+from sunglint.core.arguments import check_count, check_type
 from sunglint.core.context import get_runtime_context
 from sunglint.train import Checkpoint, CheckpointUploadMode, ValidationTaskConfig, report
 
@@ -46,13 +46,9 @@ class ReportsEpochs:
             raise TypeError(
                 f"validation must be a bool or a ValidationTaskConfig, not {validation!r}."
             )
-        if isinstance(checkpoint_frequency, bool) or not isinstance(checkpoint_frequency, int):
-            raise TypeError(f"checkpoint_frequency must be an int, not {checkpoint_frequency!r}.")
-        if checkpoint_frequency < 1:
-            raise ValueError(f"checkpoint_frequency must be 1 or more, not {checkpoint_frequency}.")
         self.checkpoint_upload_mode = mode
         self.validation = validation
-        self.checkpoint_frequency = checkpoint_frequency
+        self.checkpoint_frequency = check_count(checkpoint_frequency, "checkpoint_frequency")
 
     @functools.cached_property
     def tmpdir_prefix(self) -> str:

@@ -88,8 +88,8 @@ class Rendezvous(NamedTuple):
 
 class TorchBackend(Backend):
     def on_start(self, worker_group: WorkerGroup, backend_config: TorchConfig) -> None:
-        if isinstance(worker_group, DriverGroup):
-            worker_group.at_stop(_undoer())
+        if isinstance(worker_group._actors, DriverGroup):
+            worker_group._actors.at_stop(_undoer())
         if _uses_nccl(backend_config.backend):
             _check_a_gpu_each(worker_group)
         rendezvous = worker_group.execute_single(0, _open_rendezvous, on_one_machine(worker_group))
@@ -108,7 +108,7 @@ def _check_a_gpu_each(worker_group: WorkerGroup) -> None:
     # Virtual nodes are one machine, and may have been given the same GPU.
     one_machine = session.engine().capabilities.shared_disk
     holders: dict[tuple[str, str], list[int]] = {}
-    for rank, at in enumerate(worker_group.locations):
+    for rank, at in enumerate(worker_group._actors.locations):
         if at.gpu_ids:
             holders.setdefault(("" if one_machine else at.node_id, at.gpu_ids[0]), []).append(rank)
     for (_, gpu), ranks in holders.items():
