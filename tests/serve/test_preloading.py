@@ -19,6 +19,7 @@ SHARED = """
 import os, signal, time, psutil
 import sunglint, timm
 from sunglint import serve
+from sunglint.serve._control import launch
 from sunglint.util.state import list_actors
 
 def until(condition):
@@ -42,10 +43,21 @@ class Front:
 
 sunglint.init(num_cpus=2)
 open("hold", "w").close()
+
+def warn_sooner(controller):
+    import logging
+    from sunglint.serve._control import replicas
+    replicas._SLOW_IMPORT_S = 0.1
+    replicas.logger.addHandler(logging.FileHandler("warnings"))
+
+serve.start(proxy_location="Disabled")
+controller = sunglint.get_actor(launch.CONTROLLER_NAME, launch.NAMESPACE)
+sunglint.get(controller.__ray_call__.remote(warn_sooner))
 serve.run_many([serve.RunTarget(Model.bind(), "doomed", None)], wait_for_applications_running=False)
 until(lambda: os.path.exists("held"))
 free = sunglint.available_resources().get("CPU")
 assert free == 2, "A replica that holds CPUs while it waits is taken to be short of them."
+until(lambda: "'Model' has waited 0 s for timm to be imported" in open("warnings").read())
 serve.delete("doomed")
 
 target = serve.RunTarget(Front.bind(Model.bind()), "default", None)

@@ -35,6 +35,7 @@ from sunglint.serve._routing.table import Address
 logger = logging.getLogger("sunglint.serve")
 
 _STALLED_AFTER_S = 2.0
+_SLOW_IMPORT_S = 60.0
 _LAST_RITES_S = 0.5
 """Beyond `graceful_shutdown_timeout_s`, so that even a timeout of 0 lets `__del__` run."""
 _HEALTH_TIMEOUTS = 3
@@ -120,7 +121,11 @@ class Replicas:
             options = _actor_options(command.deployment, command.avoid)
             if command.deployment.preload and self._engine.capabilities.has_templates:
                 options["_preload"] = (*PRELOAD, *command.deployment.preload)
-                await _load_template(options)
+                warnings = spawn(_warn_of_slow_imports(command.deployment))
+                try:
+                    await _load_template(options)
+                finally:
+                    warnings.cancel()
             actor = self._wards.start(ServeReplica, replica_id, **options)
         now = time.monotonic()
         self._unplaced[replica_id] = _Unplaced(command, now, now - began)
@@ -222,6 +227,18 @@ async def _load_template(replica: dict[str, Any]) -> None:
     options["max_calls"] = 1  # An idle worker would keep the template from being dropped.
     with contextlib.suppress(RayError):  # The replica will meet the same fault, and report it.
         await RemoteFunction(_end_quickly, Options().updated(Kind.TASK, options)).remote()
+
+
+async def _warn_of_slow_imports(deployment: DeploymentSpec) -> None:
+    waited_s = 0.0
+    while True:
+        await asyncio.sleep(pause_s := waited_s or _SLOW_IMPORT_S)
+        waited_s += pause_s
+        logger.warning(
+            "A replica of %r has waited %.0f s for %s to be imported. If an import hangs, mend it "
+            "and restart the session: later deploys would wait for the same one.",
+            *(deployment.name, waited_s, ", ".join(deployment.preload)),
+        )
 
 
 def _end_quickly() -> None:
