@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sunglint import data
+from sunglint.data._sharing.membership import JOIN_AFTER_S
 from sunglint.data.checkpoint import CheckpointConfig
 from tests.faults.notes import in_role, take_role
 from tests.faults.programs import Lane, Runner
@@ -21,9 +22,9 @@ ROWS = FILES * ROWS_IN_A_FILE
 WORK_S = 0.04
 
 
-def double(batch):
+def double(batch, first_row_s=0.0):
     with in_role("task worker"):
-        time.sleep(WORK_S)
+        time.sleep(WORK_S + first_row_s * (0 in batch["id"]))
         return {**batch, "value": batch["value"] * 2}
 
 
@@ -37,7 +38,10 @@ class AddOne:
 
 
 def shuffle(source, out, seed):
-    rows = data.read_parquet(source, override_num_blocks=FILES).map_batches(double, max_retries=-1)
+    # Only a dataset that lasts starts the sharing coordinator, which the faults need too.
+    delay_s = JOIN_AFTER_S if seed % 4 == 0 else 0.0
+    rows = data.read_parquet(source, override_num_blocks=FILES)
+    rows = rows.map_batches(double, fn_args=[delay_s], max_retries=-1)
     rows.random_shuffle(seed=seed).write_parquet(out, mode="overwrite")
 
 
