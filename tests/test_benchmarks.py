@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(ROOT)
-    from benchmarks import report
+    from benchmarks import chart, report
     from benchmarks.workloads import WORKLOADS, Workload, cost, outcome, rate
 
 
@@ -93,3 +93,23 @@ def test_an_outcome_is_shown_whole_and_must_match_to_the_last_digit():
     }
     *_, row = cells(report.table(Workload("", {}, {"loss": outcome("loss")}), trials))
     assert row[1:] == ["0.1234567891", "0.1234567891", "0.1234567892", "the same", "DIFFERENT"]
+
+
+def test_the_chart_has_a_bar_for_each_figure_that_both_have_and_shows_a_loss(tmp_path):
+    results = {
+        "start": {
+            "sunglint": [{"since_launch_s": each, "idle_mb": 2400} for each in (0.1, 0.2, 0.9)],
+            "ray": [{"since_launch_s": 6, "idle_mb": 1200}],
+        },
+        "serve": {"sunglint": [{"per_s_64": 12_345}], "ray": [{"per_s_64": 1234.5}]},
+        "train": {"sunglint": [{"first_step_s": 1, "recovery_s": 1}], "ray": None},
+    }
+    assert list(chart.bars(results)) == [
+        ("First result", 30, "0.2 against 6 s"),
+        ("Idle memory", 0.5, "2,400 against 1,200 MB"),
+        ("Serve: empty requests", 10, "12,300 against 1,230 a second"),
+    ]
+    (tmp_path / "figures.json").write_text(json.dumps({"results": results}))
+    assert chart.main(tmp_path / "figures.json", tmp_path / "chart.svg") is None
+    assert "30x  (0.2 against 6 s)" in (tmp_path / "chart.svg").read_text()
+    assert all(key in WORKLOADS[name].figures for name, key, *_ in chart.SHOWN)
