@@ -18,7 +18,7 @@ from sunglint.cli import COMMANDS
 from sunglint.cli.app import build_app
 from sunglint.serve._files.config import check_config
 from sunglint.serve._files.document import read_document
-from tests.test_examples import free_port
+from tests.ports import reserve_port
 
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
@@ -47,9 +47,9 @@ def programs(pages):
 
 def run_as_a_reader_would(program, folder):
     """The one change is to ports, which another test or the developer may be using."""
-    program = re.sub(r"(?<=port=)[1-9]\d+", lambda _: str(free_port()), program)
+    program = re.sub(r"(?<=port=)[1-9]\d+", lambda _: str(reserve_port()), program)
     if "route_prefix=None" not in program:
-        start = f'serve.start(http_options={{"port": {free_port()}}})'
+        start = f'serve.start(http_options={{"port": {reserve_port()}}})'
         program = re.sub(r"(?m)^( *)(?=[\w =]*serve\.run\()", rf"\1{start}\n\1", program, count=1)
     (folder / "main.py").write_text(program)
     environment = os.environ | {"SUNGLINT_HOME": str(folder / "home")}

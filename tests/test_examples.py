@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,13 +12,9 @@ import pytest
 
 from sunglint.dashboard._api.table import SESSION_ROUTES
 from sunglint.history.reader import History
+from tests.ports import reserve_port
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def processes_with(variable, value):
@@ -35,7 +30,7 @@ def processes_with(variable, value):
 @pytest.mark.timeout(400)
 def test_digits_trains_through_a_crash_scores_and_serves(engine, tmp_path, eventually):
     home = str(tmp_path / "home")
-    settings = {"SUNGLINT_HOME": home, "SUNGLINT_ENGINE": engine, "PORT": str(free_port())}
+    settings = {"SUNGLINT_HOME": home, "SUNGLINT_ENGINE": engine, "PORT": str(reserve_port())}
     # Ray's processes overwrite their environment with their title, unless told not to.
     settings["SPT_NOENV"] = "1"
     with subprocess.Popen(

@@ -7,7 +7,6 @@ import math
 import os
 import re
 import shutil
-import socket
 import subprocess
 import tempfile
 import threading
@@ -24,6 +23,7 @@ from sunglint.cli import main
 from sunglint.dashboard._grafana.alerts import rules
 from sunglint.metrics.definitions import core
 from sunglint.train.data_parallel_trainer import DataParallelTrainer
+from tests.ports import reserve_port
 
 SCRAPE_S = 0.5
 WINDOW_S = 2  # Grafana's $__rate_interval is at least four scrapes.
@@ -50,11 +50,6 @@ def promtool(*arguments, stdin=""):
 
 def metrics_url():
     return sunglint.init(ignore_reinit_error=True).metrics_url
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as vacant:
-        return vacant.getsockname()[1]
 
 
 @pytest.mark.parametrize("name", ["plain", "a b: 'c' #é $HOME", "[a]*?\\"])
@@ -199,7 +194,7 @@ def prometheus(tmp_path, start, eventually):
     """A server that scrapes this test's session, by the config exported to `tmp_path`."""
     start(num_cpus=4, metrics_export_port=0)
     config = export(tmp_path, "--target", metrics_url(), "--scrape-interval", SCRAPE_S)
-    address = f"127.0.0.1:{free_port()}"
+    address = f"127.0.0.1:{reserve_port()}"
     command = ["prometheus", f"--config.file={config}", f"--web.listen-address={address}"]
     with (
         subprocess.Popen([*command, f"--storage.tsdb.path={tmp_path / 'tsdb'}"]) as server,
@@ -264,7 +259,7 @@ def run_a_dataset(folder):
 @contextlib.contextmanager
 def serving():
     """An HTTP client for a deployment that has answered, raised, and is losing its replica."""
-    port = free_port()
+    port = reserve_port()
     serve.start(http_options={"port": port})
 
     @serve.deployment(

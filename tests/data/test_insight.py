@@ -4,7 +4,6 @@ import io
 import os
 import pty
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -21,6 +20,7 @@ from sunglint.data._execution.figures import ExecutionFigures, OperatorFigures
 from sunglint.data._insight import progress, stats
 from sunglint.data.expressions import col
 from sunglint.util import state
+from tests.ports import reserve_port
 
 
 def figures(*operators, wall_s=4.0, consumer_s=0.0, ending="FINISHED", name=None):
@@ -145,8 +145,7 @@ def test_each_execution_is_in_the_history_with_its_operators(shared_session, eve
 
 
 def test_metrics_add_up_over_epochs_and_gauges_return_to_zero(start, eventually):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = reserve_port()
     start(metrics_export_port=port)
 
     class Nap:

@@ -6,6 +6,7 @@ import sunglint
 from sunglint.cluster_utils import Cluster
 from tests.faults import notes
 from tests.faults.log import FaultLog
+from tests.ports import reserve_port
 
 NODES, NODE_CPUS = 2, 3
 STORE_BYTES = 200_000_000
@@ -16,6 +17,7 @@ class Scene:
         self.engine, self.folder = engine, folder
         self.disk, self.stop_file = folder / "disk", folder / "stop"
         self.log = FaultLog(folder / "faults.log")
+        self.port = reserve_port()
         self.listeners, self.lanes = [], []
         self.excuses = {"No space left on device": {"fill disk"}}
         """The words of each error that may end a job, and the faults that allow it."""

@@ -4,7 +4,6 @@ import asyncio
 import functools
 import http.client
 import itertools
-import socket
 import time
 from typing import NamedTuple
 
@@ -123,8 +122,7 @@ class Serving:
         self._scene, self._numbers = scene, itertools.count(1)
         self._tally = Tally(scene.log, RESET_S if scene.engine == "ray" else 0)
         scene.listeners.append(self._tally.hear)
-        with socket.create_server(("127.0.0.1", 0)) as vacant:
-            self._port = vacant.getsockname()[1]
+        self._port = scene.port
         self._answered = {}
         self.lanes = []
         for way, number in itertools.product(("HTTP", "handle"), range(CLIENTS_EACH_WAY)):

@@ -11,7 +11,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.test_examples import EXAMPLES, free_port, processes_with
+from tests.ports import reserve_port
+from tests.test_examples import EXAMPLES, processes_with
 from tests.train.conftest import fit
 
 __all__ = ["fit"]
@@ -50,7 +51,7 @@ class Terminal:
 
     def serve(self, *arguments):
         """Start `sunglint serve run` on a free port. Return it, and an HTTP client for the port."""
-        port = str(free_port())
+        port = str(reserve_port())
         process = self.launch("-m", "sunglint", "serve", "run", *arguments, "--http-port", port)
         client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=240, trust_env=False)
         return process, self._stack.enter_context(client)

@@ -2,12 +2,13 @@
 
 import json
 import re
-import socket
 import subprocess
 import urllib.request
 from pathlib import Path
 
 import pytest
+
+from tests.ports import reserve_port
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -57,11 +58,6 @@ serve.start(http_options={"port": int(os.environ["PORT"])})
 serve.run(double.bind())
 print(urllib.request.urlopen(f"http://127.0.0.1:{os.environ['PORT']}/?x=21").read().decode())
 """
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
 
 
 def check_the_dashboard(environment, sources, task):
@@ -115,7 +111,9 @@ def test_each_kind_of_install_runs_the_digits_example_and_the_dashboard(
     assert {"matplotlib", "plotly", "pyarrow", "ray", "uvicorn"} <= set(environment.installed())
     (environment.site_packages / "users.pth").write_text(str(users_packages))
 
-    output = environment.run(environment.python, sources / "examples/digits.py", PORT=free_port())
+    output = environment.run(
+        environment.python, sources / "examples/digits.py", PORT=str(reserve_port())
+    )
     assert "RESTARTING" in output
     assert float(re.search(r"accuracy: (\S+)%", output)[1]) >= 95
     assert re.search(r"handwritten (\d): \{'digit': \1\}", output)
@@ -136,7 +134,7 @@ def test_each_library_works_with_its_extra_alone(new_environment, wheel, extra):
     program = {"data": DATA, "train": TRAIN, "serve": SERVE}[extra]
     environment = new_environment()
     environment.install(f"{wheel}[{extra}]")
-    assert environment.run(environment.python, "-c", program, PORT=free_port()) == "42\n"
+    assert environment.run(environment.python, "-c", program, PORT=str(reserve_port())) == "42\n"
 
 
 def test_the_dashboard_works_with_its_extra_alone(new_environment, wheel, sources):

@@ -1,20 +1,18 @@
 """Serve on a free port, and a way for a test to hold a handler at a known point."""
 
 import asyncio
-import socket
 
 import httpx
 import pytest
 
 import sunglint
 from sunglint import serve
+from tests.ports import reserve_port
 
 
 @pytest.fixture
 def port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return reserve_port()
 
 
 @pytest.fixture

@@ -178,7 +178,7 @@ def test_a_custom_policy_gets_custom_metrics_its_arguments_and_its_state(eventua
     reason = "1 → 2: the policy asked for 1.5; the replicas' metrics add up to backlog=1.5\n"
     eventually(lambda: reason in explain("default"))
     eventually(says("record_autoscaling_stats() gave 'bad': 'many'"))
-    assert "policy" not in status().message
+    eventually(lambda: "policy" not in status().message)
 
 
 @pytest.mark.usefixtures("no_serve_yet")
@@ -200,17 +200,19 @@ class TestEmbedded:
         async def slow():
             await asyncio.sleep(0.3)
 
-        with clients(10, deploy(slow, name="burst")):
+        def load(controller):
+            return controller._supervisor.autoscaler._scalers["burst", "d"].load
+
+        handle = deploy(slow, name="burst")
+        eventually(lambda: in_controller(lambda controller: load(controller).reporters()))
+        with clients(10, handle):
             eventually(has(4, "burst"))
         assert re.search(
             r"  d  \d → 4: [\d.]+ ongoing over the last [\d.]+ s.*target 2", explain("burst")
         )
         assert "Did you mean 'burst'?" in explain("brust", status=1)
-
-        def finished(controller):
-            return controller._supervisor.autoscaler._scalers["burst", "d"].load.finished(60)
-
-        eventually(lambda: in_controller(finished) >= 10)  # Reports after the delete are not kept.
+        # Reports that come after the delete are not kept.
+        eventually(lambda: in_controller(lambda controller: load(controller).finished(60)) >= 10)
         serve.delete("burst")
         sunglint.shutdown()
 
@@ -332,6 +334,8 @@ class TestEmbedded:
             custom.SLOW_AFTER_S, custom.HUNG_AFTER_S = 0.1, 1
 
         def spins_once(context):
+            if not (tmp_path / "watched").exists():
+                return 1, {}
             if context.policy_state and not (tmp_path / "spun").exists():
                 (tmp_path / "spun").touch()
                 while True:
@@ -341,6 +345,7 @@ class TestEmbedded:
         serve.start(proxy_location="Disabled")
         in_controller(impatient)
         deploy(lambda: None, policy={"policy_function": spins_once}, **AT_ONCE)
+        (tmp_path / "watched").touch()
         eventually(says("answer"))
         eventually(has(2))
         eventually(lambda: status().message == "")
@@ -408,7 +413,7 @@ class TestEmbedded:
 def test_an_ingress_reports_its_queue_and_rejections_and_then_falls_silent(
     start, port, client, tmp_path, eventually
 ):
-    release = tmp_path / "release"
+    entered, release = tmp_path / "entered", tmp_path / "release"
 
     @serve.deployment(
         max_ongoing_requests=1,
@@ -417,6 +422,7 @@ def test_an_ingress_reports_its_queue_and_rejections_and_then_falls_silent(
         autoscaling_config={"min_replicas": 0, "max_replicas": 1, **AT_ONCE},
     )
     def d():
+        entered.touch()
         while not release.exists():
             time.sleep(0.01)
 
@@ -435,6 +441,7 @@ def test_an_ingress_reports_its_queue_and_rejections_and_then_falls_silent(
     with concurrent.futures.ThreadPoolExecutor() as pool:
         replies = [pool.submit(client.get, "/")]
         eventually(lambda: scraped("target_replicas") == 1 and has(1)())
+        eventually(entered.exists)  # The ingress hears of the replica after the controller does.
         replies.append(pool.submit(client.get, "/"))
         eventually(lambda: scraped("total_requests") == 2)
         assert [client.get("/").status_code for _ in range(3)] == [503] * 3

@@ -200,7 +200,7 @@ def test_a_peers_error_is_judged_once_a_silent_ranks_fate_is_known(
             psutil.Process(script.reports[0][1]["pid"]).resume()
 
     frozen, script = tmp_path / "frozen", Script(freeze_rank_one)
-    monkeypatch.setattr("sunglint.train._group.worker_group._ROLL_CALL_S", 0.05)
+    monkeypatch.setattr("sunglint.train._group.actor_group._ROLL_CALL_S", 0.05)
     on_warning(monkeypatch, "There is no answer from rank", settle)
     if is_lost:
         assert run(loop, script, (1, 2), label_selector=A_THEN_B).return_value == "alone"

@@ -124,7 +124,8 @@ def test_a_stall_shows_each_rank_even_one_that_is_stuck_in_c_or_frozen(
         gate.write_text("x")
         os.kill(int((tmp_path / "pid").read_text()), signal.SIGCONT)
 
-    seen = when_warned(["Rank 0 is at", "in read_with_the_gil", "is stopped"], release)
+    parts = ["Rank 0 is at", 'train.report({"done": True})', "in read_with_the_gil", "is stopped"]
+    seen = when_warned(parts, release)
     assert fit(loop, size=3, stall_warning_s=0.2).metrics == {"done": True}
     waiting, in_c, frozen = seen[0].split("\nRank ")[1:]
     assert 'train.report({"done": True})' in waiting

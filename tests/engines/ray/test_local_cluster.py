@@ -2,7 +2,6 @@
 
 import os
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ import sunglint as ray
 from sunglint.core import session
 from sunglint.util import placement_group, remove_placement_group, state
 from sunglint.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from tests.ports import reserve_port
 
 pytestmark = [pytest.mark.ray, pytest.mark.parametrize("engine", ["ray"], indirect=True)]
 
@@ -81,8 +81,7 @@ def test_a_preempted_node_wakes_watchers_and_its_attempt_says_why_it_ended(clust
 
 @pytest.mark.timeout(400)
 def test_the_digits_example_runs_unchanged_across_nodes(cluster, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = reserve_port()
     settings = {"RAY_ADDRESS": cluster.address, "SUNGLINT_HOME": str(tmp_path), "PORT": str(port)}
     ended = subprocess.run(
         [sys.executable, DIGITS], env=os.environ | settings, capture_output=True, text=True

@@ -17,6 +17,7 @@ from sunglint.core.engine import Engine
 from sunglint.core.objects import get, wait
 from sunglint.exceptions import RayActorError, RayError
 from sunglint.serve._control.launch import find_controller
+from sunglint.serve._control.wards import SESSION_ENDING
 
 logger = logging.getLogger("sunglint.serve")
 
@@ -28,6 +29,12 @@ _held: tuple[int, Engine] | None = None
 
 def stop_serve(controller: ActorHandle[Any]) -> None:
     """Delete every application, close the ports, and end the controller. Requests finish first."""
+    # A program that blocks on Serve ends its session as soon as Serve has stopped.
+    with contextlib.suppress(*SESSION_ENDING):
+        _close_and_kill(controller)
+
+
+def _close_and_kill(controller: ActorHandle[Any]) -> None:
     try:
         closed = controller.close.remote()
         while not wait([closed], timeout=_PROGRESS_S)[0]:
