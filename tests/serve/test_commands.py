@@ -151,6 +151,29 @@ def test_reload_follows_an_imported_module_and_outlives_a_broken_edit(terminal, 
     assert server.wait() == 0
 
 
+LATE_SHUTDOWN = """
+import sys
+from sunglint import cli
+from sunglint.serve._control import ending
+
+def get_when_told(ref, get=ending.get):
+    sys.stdin.read()
+    return get(ref)
+
+ending.get = get_when_told
+cli.main(["serve", "shutdown", "--yes"])
+"""
+
+
+def test_shutdown_succeeds_though_the_session_ends_before_it_has_its_answer(terminal, port):
+    server = terminal.launch(f"serve run main:app --http-port {port}")
+    read_until(server, "is running")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, **terminal._options}
+    with subprocess.Popen([sys.executable, "-c", LATE_SHUTDOWN], **pipes) as stopper:
+        assert server.wait() == 0
+        assert (stopper.communicate()[0], stopper.returncode) == ("Serve has stopped.\n", 0)
+
+
 def test_a_redeployed_file_changes_only_what_it_must(terminal, port, client, eventually):
     config = yaml.safe_load(terminal.run("serve build main:app main:app"))
     first, second = config["applications"]
