@@ -1,11 +1,14 @@
 """Load handwritten digits, train through a crash, score in batch, and serve the model.
 
-Run it with `python examples/digits.py`. With SUNGLINT_ENGINE=ray, it runs on Ray instead.
+    pip install ".[train,serve]" scikit-learn torch
+    python examples/digits.py
+
+With SUNGLINT_ENGINE=ray, it runs on Ray instead.
 It needs 2 CPUs, and listens on 127.0.0.1:8000, or on the port that the variable PORT names.
 """
 
 import http.client
-import importlib.util
+import importlib.metadata
 import json
 import os
 import signal
@@ -21,7 +24,9 @@ from sunglint import serve, train
 from sunglint.train.torch import TorchTrainer, prepare_model
 
 # The UCI digits that scikit-learn ships: 1,797 images of 8 x 8 pixels from 0 to 16, and labels.
-DIGITS = Path(importlib.util.find_spec("sklearn").origin).parent / "datasets/data/digits.csv.gz"
+DIGITS = importlib.metadata.distribution("scikit-learn").locate_file(
+    "sklearn/datasets/data/digits.csv.gz"
+)
 PIXELS = [f"pixel_{i}" for i in range(64)]
 PORT = int(os.environ.get("PORT", "8000"))
 

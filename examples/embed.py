@@ -1,6 +1,6 @@
 """Embed a folder of documents into Parquet, in a job that resumes where it was killed.
 
-    pip install "sunglint[data]" sentence-transformers charset-normalizer
+    pip install ".[data]" sentence-transformers charset-normalizer
     python examples/embed.py DOCUMENTS OUTPUT
 
 OUTPUT/passages gets a row for each passage: `path`, `number`, `text` and `embedding`.

@@ -1,6 +1,6 @@
 """Fine-tune a text classifier on two workers, and validate each checkpoint while training goes on.
 
-    pip install "sunglint[train]" torch transformers accelerate
+    pip install ".[train]" torch transformers accelerate
     python examples/finetune.py [FILE.csv] [--epochs N] [--out FOLDER]
 
 The file has the columns `text` and `label`. Without one, it learns to route support messages that

@@ -1,6 +1,6 @@
 """A search service: FastAPI in front of a batched embedder and a reranker that scale from zero.
 
-    pip install "sunglint[serve]" fastapi sentence-transformers
+    pip install ".[serve]" fastapi sentence-transformers
     cd examples && sunglint serve run search_service.yaml
 
     curl localhost:8000/documents --json '["Cats purr when content.", "Paris is in France."]'

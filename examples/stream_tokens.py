@@ -1,6 +1,6 @@
 """Stream a language model's tokens over HTTP, and scale on the tokens that are still owed.
 
-    pip install "sunglint[serve]" fastapi torch "transformers>=5.27"
+    pip install ".[serve]" fastapi torch "transformers>=5.27"
     cd examples && sunglint serve run stream_tokens:app
 
     curl -N localhost:8000 --json '{"prompt": "Once upon a time", "max_tokens": 900}'

@@ -1,6 +1,9 @@
 """Divide a cluster by node label, and see that each kind of work stays in its part.
 
-Run it with `python examples/subclusters.py`. With SUNGLINT_ENGINE=ray, it runs on Ray instead.
+    pip install ".[train]"
+    python examples/subclusters.py
+
+With SUNGLINT_ENGINE=ray, it runs on Ray instead.
 The four nodes are parts of this machine. On a real cluster, give the labels to `ray start`.
 """
 

@@ -71,6 +71,11 @@ def test_tasks_are_listed_one_a_line_with_the_way_to_the_rest(command):
     assert command.notes.startswith("No tasks to show")
 
 
+def test_a_misspelt_state_is_answered_with_those_that_there_are(command):
+    assert command("list", "tasks", "-f", "state=FAILD") == ""
+    assert command.notes.endswith("the state 'FAILD'. Their states are: FAILED, FINISHED.\n")
+
+
 def test_an_awkward_name_stays_text_in_every_format(command):
     listing = ("list", "tasks", "-f", f"name={AWKWARD}", "--format")
     spelled_out = AWKWARD.replace("\x1b", "\\x1b").replace("\x9b", "\\x9b")

@@ -52,6 +52,11 @@ def test_a_cpu_limit_caps_the_tasks_in_flight():
     assert allocate([READ], Capacity({"CPU": 8}, 8, {"CPU": 3})) == ([Allowance(3, False)], 3)
 
 
+def test_a_gpu_that_does_not_exist_is_not_blamed_on_other_operators():
+    with pytest.raises(ValueError, match=r"0 GPUs\. Ask for less\. None of its nodes has any"):
+        allocate([pool("A", {"num_gpus": 1})], Capacity({"CPU": 8}, 8, {}))
+
+
 def test_pools_that_cannot_each_have_a_gpu_are_refused_by_name():
     pools = [pool(name, {"num_gpus": 1}) for name in "AB"]
     with pytest.raises(ValueError, match=r"A and B would need 2 GPUs at once.*may use 1 GPU"):

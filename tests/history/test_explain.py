@@ -41,6 +41,19 @@ def test_a_call_that_waits_for_its_actor_tells_the_actor_s_story(store, make):
     ]
 
 
+def test_a_call_that_is_queued_names_the_one_that_occupies_its_actor(store, make):
+    history = store(
+        [
+            make.definition(1, "A.f", "ACTOR_TASK"),
+            make.attempt(1, actor_id=5),
+            make.attempt(2, "RUNNING", actor_id=5),
+            make.attempt(3, "RUNNING", actor_id=6),
+            make.attempt(4, "PENDING_NODE_ASSIGNMENT", actor_id=5),
+        ]
+    )
+    assert words(history, "4")[1:] == ["  The actor is running A.f (0000000000000002)."]
+
+
 def test_a_retried_task_tells_of_each_attempt(store, make):
     history = store(
         [

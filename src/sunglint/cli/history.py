@@ -22,7 +22,8 @@ from sunglint.cli.history_options import (
 )
 from sunglint.cli.output import Format, note, printable, show_rows, show_value
 from sunglint.history.query import Query
-from sunglint.history.resources import ACTORS, RESOURCES, TASKS
+from sunglint.history.reader import History
+from sunglint.history.resources import ACTORS, RESOURCES, TASKS, Resource
 
 _WITH_IDS = tuple(name for name, each in RESOURCES.items() if each.base[0].kind == "id")
 _COUNTED = ("tasks", "actors", "objects")
@@ -86,10 +87,20 @@ def list_rows(
             )
         elif not page.rows:
             note(f"No {listed.name.replace('_', ' ')} to show in {history.name}.")
-            for column, _, value in question.filters:
+            for column, operator, value in question.filters:
+                if (column, operator) == ("state", "="):
+                    _note_other_states(history, listed, value)
                 if value.startswith("="):
                     note(f"This looked for the text {value!r} in {column}. The operator is one =.")
     _note_dropped(page.dropped, "rows that might match")
+
+
+def _note_other_states(history: History, listed: Resource, asked: str) -> None:
+    """So that a misspelt FAILED does not read as good news."""
+    state = next(each.sql for each in listed.columns() if each.name == "state")
+    found = {each for (each,) in history.execute(f"SELECT DISTINCT {state} FROM {listed.table} t")}
+    if found and asked.upper() not in found:
+        note(f"None has the state {asked!r}. Their states are: {', '.join(sorted(found))}.")
 
 
 def get(

@@ -12,4 +12,4 @@ def suggestion(name: str, valid: Iterable[str]) -> str:
     choices = sorted(valid)
     if nearest := difflib.get_close_matches(name, choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
-    return f"Choose from: {', '.join(choices)}."
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none."

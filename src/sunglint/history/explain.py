@@ -87,6 +87,8 @@ def _circumstances(history: History, task: Row) -> Iterator[str]:
         if task["type"] == "ACTOR_TASK":
             for actor in history.find(ACTORS, task["actor_id"]):
                 yield from _actor(actor)
+            if task["end_time_ms"] is None:
+                yield from _calls_ahead(history, task["actor_id"])
         if task["placement_group_id"]:
             for group in history.find(PLACEMENT_GROUPS, task["placement_group_id"]):
                 yield from _group(group)
@@ -98,6 +100,12 @@ def _circumstances(history: History, task: Row) -> Iterator[str]:
                 yield f"The worker's end: {worker['exit_detail']}"
     if task["error_message"]:
         yield task["error_message"].rstrip()
+
+
+def _calls_ahead(history: History, actor_id: str) -> Iterator[str]:
+    running = Query(filters=[("state", "=", "RUNNING"), ("actor_id", "=", actor_id)], limit=3)
+    for call in history.rows(TASKS, running):
+        yield f"The actor is running {call['name']} ({call['task_id']})."
 
 
 def _actor(actor: Row) -> Iterator[str]:

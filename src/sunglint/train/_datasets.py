@@ -25,6 +25,8 @@ class WorkerDatasets:
         iterators = self.shards if split else self.wholes
         if name is None and len(iterators) == 1:
             (name,) = iterators
+        if not iterators:
+            raise KeyError(f"The trainer has no dataset named {name!r}. Give it datasets={{...}}.")
         if name is None or name not in iterators:
             hint = suggestion(name, list(iterators)) if isinstance(name, str) else ""
             raise KeyError(

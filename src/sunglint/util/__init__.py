@@ -41,4 +41,7 @@ else:
     def __getattr__(name: str) -> Any:
         if name in ("metrics", "state"):
             return importlib.import_module(f"sunglint.util.{name}")
-        raise AttributeError(f"module 'sunglint.util' has no attribute {name!r}")
+        raise AttributeError(
+            f"sunglint.util has no attribute {name!r}. "
+            "docs/compatibility.md lists the parts of Ray that Sunglint provides."
+        )

@@ -156,10 +156,12 @@ def _pool_sizes(
         users = [d.name for d in (*pools.values(), *tasks) if name in d.request.amounts]
         if amount < -1e-9 and name != "CPU" and users and not capacity.can_grow:
             have = room.get(name, 0)
+            advice = ", or materialize() in between" if have and len(users) > 1 else ""
             raise ValueError(
                 f"To run, {' and '.join(users)} would need "
                 f"{describe_resources([(name, have - amount)])} at once, and this dataset may use "
-                f"{describe_resources([(name, have)])}. Ask for less, or materialize() in between."
+                f"{describe_resources([(name, have)])}. Ask for less{advice}."
+                + ("" if have else " None of its nodes has any to spare.")
             )
 
     sizes = dict.fromkeys(pools, 1)
