@@ -432,6 +432,21 @@ def test_a_killed_runs_folder_is_free_at_once_even_if_a_child_of_it_lives(
 
 
 @s3_only
+def test_a_file_that_is_replaced_as_it_is_opened_is_read_whole(run, monkeypatch):
+    file, open_it = run.folder / "lease", Location._opened
+    file.write(b"short")
+
+    def open_and_replace(self):
+        stream = open_it(self)
+        monkeypatch.undo()
+        file.write(b"a longer version")
+        return stream
+
+    monkeypatch.setattr(Location, "_opened", open_and_replace)
+    assert file.read() == b"a longer version"
+
+
+@s3_only
 def test_a_run_on_another_machine_keeps_its_folder_while_it_renews_its_lease(run, monkeypatch):
     monkeypatch.setattr(lock, "RENEW_S", 0.02)
     monkeypatch.setattr(lock, "_machine", lambda: os.urandom(8).hex())

@@ -23,6 +23,7 @@ from sunglint.core.storage import local_files
 
 _OBJECT_STORES = frozenset({"s3", "s3a", "gcs", "gs", "abfs", "az"})
 _TRANSFERS = 8
+_MOST_READINGS = 100
 
 
 def check_filesystem(filesystem: Any, what: str) -> Any:
@@ -141,8 +142,14 @@ class Location:
         return local_files.tree(self.path) if self.is_local else dict(self._listing(recursive=True))
 
     def read(self) -> bytes:
-        with self._naming_errors(), self._opened() as file:
-            return file.read()
+        """One whole version of this file, even while it is being replaced."""
+        for _ in range(_MOST_READINGS):
+            with self._naming_errors(), self._opened() as file:
+                data = file.read()
+                # A store's stream asks for the size first, and cuts a newer version to it.
+                if not self.on_object_store or self._still_has(file):
+                    return data
+        raise OSError(f"{self} was replaced during each of {_MOST_READINGS} tries to read it.")
 
     def lines(self) -> Iterator[bytes]:
         if self.is_local:
@@ -218,6 +225,11 @@ class Location:
         # By default, pyarrow would decompress a file whose name ends in .gz.
         stream: BinaryIO = self.remote.open_input_stream(self.path, compression=None)
         return stream
+
+    def _still_has(self, stream: Any) -> bool:
+        again: Any = self._opened()
+        with again:
+            return bool(again.metadata() == stream.metadata())
 
     @contextlib.contextmanager
     def _replacing(self) -> Iterator[BinaryIO]:

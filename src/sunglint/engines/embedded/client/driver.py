@@ -41,6 +41,7 @@ class DriverEngine(EmbeddedEngine):
             self._leave(_uncaught_error())
         finally:
             self.table.stop()
+            self._await_futures()
 
 
 def _uncaught_error() -> str | None:

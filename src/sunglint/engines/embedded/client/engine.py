@@ -54,6 +54,7 @@ class EmbeddedEngine(Endpoint):
         """Fixed for a worker's life, since it runs only the work of one environment."""
         self._last_item: wire.Yielded | None = None
         self._background: SimpleQueue[Callable[[], None] | None] | None = None
+        self._resolver: threading.Thread | None = None
         self._handlers[wire.Ready] = self.table.on_ready
         self._handlers[wire.Yielded] = self._on_item
         self.connection.has_listeners = self.table.listeners.__len__
@@ -309,8 +310,14 @@ class EmbeddedEngine(Endpoint):
                     job()
                     del job
 
-            threading.Thread(target=serve, name="sunglint-futures", daemon=True).start()
+            self._resolver = threading.Thread(target=serve, name="sunglint-futures", daemon=True)
+            self._resolver.start()
         self._background.put(work)
+
+    def _await_futures(self) -> None:
+        resolver = self._resolver
+        if resolver and resolver.is_alive() and resolver is not threading.current_thread():
+            resolver.join(2)
 
     def _on_end(self) -> None:
         for object_id in list(self.table.listeners):
