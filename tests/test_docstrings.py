@@ -13,12 +13,12 @@ INTERNAL = {"cli", "core", "dashboard", "engines", "history", "metrics"}
 NEED_FRAMEWORKS = {"huggingface", "lightgbm", "lightning", "torch", "xgboost"}
 
 
-def public_modules():
+def public_modules(*, of_frameworks):
     for file in sorted(PACKAGE.rglob("*.py")):
         parts = file.relative_to(PACKAGE.parent).with_suffix("").parts
         parts = parts[:-1] if file.stem == "__init__" else parts
         is_private = INTERNAL.intersection(parts[1:2]) or any(each[0] == "_" for each in parts)
-        if not is_private and not NEED_FRAMEWORKS.intersection(parts):
+        if not is_private and of_frameworks == bool(NEED_FRAMEWORKS.intersection(parts)):
             yield importlib.import_module(".".join(parts))
 
 
@@ -49,14 +49,20 @@ def documented_methods(cls):
             yield name, any(callable(each) and each.__doc__ for each in versions)
 
 
-def test_every_public_call_has_a_docstring():
+def docstrings_in(modules):
+    """Whether each public call has one."""
     documented = {}
-    for module in public_modules():
+    for module in modules:
         for name in getattr(module, "__all__", ()):
             if is_ours(value := getattr(module, name)):
                 place = f"{value.__module__}.{value.__qualname__}"
                 documented[place] = has_docstring(value)
                 if inspect.isclass(value):
                     documented |= {f"{place}.{k}": v for k, v in documented_methods(value)}
+    return documented
+
+
+def test_every_public_call_has_a_docstring():
+    documented = docstrings_in(public_modules(of_frameworks=False))
     assert len(documented) > 500
     assert [place for place, has_one in documented.items() if not has_one] == []

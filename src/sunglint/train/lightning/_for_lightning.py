@@ -1,4 +1,4 @@
-"""The public classes, for programs that use `lightning.pytorch`. Their bases document them."""
+"""The public classes, for programs that use `lightning.pytorch`."""
 
 from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.plugins.environments import LightningEnvironment
@@ -9,16 +9,18 @@ from sunglint.train.lightning._strategies import ShardsOnWorkers, WorkerRanks, W
 
 
 class RayDDPStrategy(WorkerStrategy, DDPStrategy):
+    __doc__ = WorkerStrategy.__doc__
     _package = "lightning.pytorch"
 
 
 class RayFSDPStrategy(ShardsOnWorkers, FSDPStrategy):
+    __doc__ = ShardsOnWorkers.__doc__
     _package = "lightning.pytorch"
 
 
 class RayLightningEnvironment(WorkerRanks, LightningEnvironment):
-    pass
+    __doc__ = WorkerRanks.__doc__
 
 
 class RayTrainReportCallback(ReportsEpochs, Callback):
-    pass
+    __doc__ = ReportsEpochs.__doc__

@@ -1,4 +1,4 @@
-"""The public classes, for programs that use `pytorch_lightning`. Their bases document them."""
+"""The public classes, for programs that use `pytorch_lightning`."""
 
 from pytorch_lightning.callbacks import Callback
 from pytorch_lightning.plugins.environments import LightningEnvironment
@@ -9,16 +9,18 @@ from sunglint.train.lightning._strategies import ShardsOnWorkers, WorkerRanks, W
 
 
 class RayDDPStrategy(WorkerStrategy, DDPStrategy):
+    __doc__ = WorkerStrategy.__doc__
     _package = "pytorch_lightning"
 
 
 class RayFSDPStrategy(ShardsOnWorkers, FSDPStrategy):
+    __doc__ = ShardsOnWorkers.__doc__
     _package = "pytorch_lightning"
 
 
 class RayLightningEnvironment(WorkerRanks, LightningEnvironment):
-    pass
+    __doc__ = WorkerRanks.__doc__
 
 
 class RayTrainReportCallback(ReportsEpochs, Callback):
-    pass
+    __doc__ = ReportsEpochs.__doc__
