@@ -85,6 +85,7 @@ class WorkerStrategy(_Lightnings):
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        """Gives each worker its own part of a `DataLoader`'s samples."""
         return {"num_replicas": self.world_size, "rank": self.global_rank}
 
     def setup_environment(self) -> None:
