@@ -1,6 +1,7 @@
 """The pages for sessions, tasks and actors, in Chromium, over the scenario's live session."""
 
 import re
+from itertools import pairwise
 
 import pytest
 from playwright.sync_api import expect
@@ -190,6 +191,27 @@ def test_a_chart_draws_markup_as_text_and_keeps_its_zoom_when_redrawn(visit):
     assert page.evaluate(x_range) == zoomed
     chart.get_by_role("button", name="Reset zoom").click()
     page.wait_for_function(f"() => {x_range}[1] >= 8")
+
+
+def test_the_times_under_a_narrow_timeline_stay_apart_however_long_it_is(visit):
+    page = visit("tasks?show=timeline", viewport={"width": 380, "height": 700})
+    draw = """async (length) => {
+        const { timeline } = await import("/static/charts.js");
+        const { patch } = await import("/static/dom.js");
+        if (!window.holder) document.body.prepend(window.holder = document.createElement("aside"));
+        const [lane, start] = ["A lane with a long name", 1_800_000_000_000];
+        const spans = [{ lane, name: lane, start, end: start + length }];
+        patch(holder, timeline({ label: "Test", spans }));
+    }"""
+    is_drawn = "length => document.querySelector('aside .plot').data?.[0].x[0] === length"
+    look = "labels => labels.map(each => each.getBoundingClientRect()).filter(box => box.width)"
+    for length_ms in [5, 14, 58, 590, 1_400, 2_900, 5_900, 14_000, 29_000, 170_000, 10_000_000]:
+        page.evaluate(draw, length_ms)
+        page.wait_for_function(is_drawn, arg=length_ms)
+        page.locator("aside [aria-busy]").wait_for(state="detached")
+        boxes = page.locator("aside .xtick text").evaluate_all(look)
+        assert len(boxes) >= 2, length_ms
+        assert all(a["right"] <= b["left"] for a, b in pairwise(boxes)), length_ms
 
 
 def test_a_keyboard_reaches_a_task_and_the_other_sessions(visit):

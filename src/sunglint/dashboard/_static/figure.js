@@ -6,6 +6,7 @@ import { note, table } from "./parts.js";
 import { chartTheme, themeChanges } from "./theme.js";
 
 const MOST_ROWS = 500;
+const TICK_GAP = 4; // In pixels.
 const CONFIG = { displayModeBar: false, showTips: false, doubleClick: "autosize" };
 
 let plotly = null;
@@ -97,6 +98,21 @@ class ChartFigure extends HTMLElement {
       if (points[0].customdata) location.hash = points[0].customdata;
     });
     this.#plot.on("plotly_relayout", (change) => this.#zoomed(change));
+    this.#plot.on("plotly_afterplot", () => this.#thinTicks());
+    this.#thinTicks();
+  }
+
+  /** Plotly lets labels that may not rotate run into each other. */
+  #thinTicks() {
+    if (this.#plot.layout.xaxis.tickangle !== 0) return;
+    const labels = [...this.#plot.querySelectorAll(".xtick text")];
+    for (const label of labels) label.classList.remove("crowded");
+    const boxes = labels.map((label) => ({ label, box: label.getBoundingClientRect() }));
+    let taken = -Infinity;
+    for (const { label, box } of boxes.sort((a, b) => a.box.left - b.box.left)) {
+      if (box.left < taken) label.classList.add("crowded");
+      else if (box.width) taken = box.right + TICK_GAP;
+    }
   }
 
   #zoomed(change) {
