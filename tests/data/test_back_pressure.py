@@ -70,6 +70,25 @@ def test_a_reader_that_leaves_paused_tasks_may_run_another_dataset_and_then_stop
     assert len(os.listdir(tmp_path)) < 40
 
 
+def test_a_running_dataset_goes_on_when_a_later_one_pauses_on_every_cpu(tmp_path):
+    @sunglint.remote(num_cpus=0)
+    class Neighbour:
+        def pause(self, dataset):
+            self.batches = iter(dataset.iter_batches(batch_size=None))
+            next(self.batches)
+
+    earlier = data.range(80, override_num_blocks=80)
+    earlier.context.execution_no_progress_timeout_s = 60
+    reader, neighbour = firsts(earlier), Neighbour.remote()
+    try:
+        assert next(reader) == 0
+        sunglint.get(neighbour.pause.remote(multiplied(tmp_path, 2, 1000, num_cpus=CPUS)))
+        assert list(reader) == list(range(1, 80))
+        assert len(os.listdir(tmp_path)) < 40
+    finally:
+        sunglint.kill(neighbour)
+
+
 @pytest.mark.parametrize("engine", ["embedded"], indirect=True)
 def test_a_retry_is_not_stuck_behind_a_later_call_that_is_paused(tmp_path):
     class FailsOnce:

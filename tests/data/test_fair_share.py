@@ -117,3 +117,15 @@ def test_a_share_that_is_no_whole_number_of_tasks_is_met_over_time(share, step):
         used.append(rounding.used)
     assert all(each % step == 0 for each in used)
     assert sum(used) / len(used) == pytest.approx(share, abs=0.01)
+
+
+def test_a_dataset_hears_of_the_cpus_that_others_keep_on_its_nodes_and_not_of_its_own():
+    claims = {
+        "on a": [claim(0, zone="a")._replace(paused_cpus=4)],
+        "on b": [claim(0, zone="b")._replace(paused_cpus=3)],
+        "beside a": [claim(zone="a")],
+        "anywhere": [claim()],
+        "on c": [claim(zone="!in(a,b)"), Claim((Selector.parse({}),), {"object_store_memory": 1})],
+    }
+    heard = {name: grant.paused_cpus for name, grant in grants(NODES, claims).items()}
+    assert heard == {"on a": 0, "on b": 0, "beside a": 4, "anywhere": 7, "on c": 0}

@@ -11,6 +11,7 @@ from sunglint.data._execution.subcluster import STORE, Subcluster
 from sunglint.data._execution.submitter import Submitter
 from sunglint.data._plan.compute import ActorPoolStrategy, Request
 from sunglint.data._sharing.claims import Amounts, Claim, Grant
+from sunglint.data._sharing.membership import AWAY_S
 
 
 class Allotment:
@@ -27,6 +28,7 @@ class Allotment:
             self._places.setdefault(operator.subcluster, []).append(operator)
         self._roundings = {place: Rounding() for place in self._places}
         self._ceilings: dict[Subcluster, Amounts] = {place: {} for place in self._places}
+        self._paused_cpus = dict.fromkeys(self._places, 0.0)
         self._node_ids: frozenset[str] | None = None
         self._allot()
 
@@ -36,7 +38,12 @@ class Allotment:
         for place, own in self._places.items():
             if live := [each for each in own if not each.finished]:
                 work = [(each.demand.request.amounts, each.appetite(away_s)) for each in live]
-                claims.append(place.claim(work, all(each.allowance.borrows for each in live)))
+                if away_s >= AWAY_S:
+                    # It never falls, or two datasets read in turns would stall at every turn.
+                    kept = sum(each.kept_cpus for each in live)
+                    self._paused_cpus[place] = max(self._paused_cpus[place], kept)
+                claim = place.claim(work, all(each.allowance.borrows for each in live))
+                claims.append(claim._replace(paused_cpus=self._paused_cpus[place]))
         return claims
 
     def follow(self, grant: Grant | None) -> None:

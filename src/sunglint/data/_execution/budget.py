@@ -21,7 +21,7 @@ class Room(NamedTuple):
     queue_bytes: int
     """The most of its output that may wait."""
     loan: float = 0
-    """CPUs that this execution's paused tasks keep, and that no other task has borrowed."""
+    """CPUs that paused tasks keep, and that no task of this execution has borrowed."""
 
 
 def queue_bytes(budget: int, operators: int) -> int:

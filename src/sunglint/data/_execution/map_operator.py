@@ -193,6 +193,11 @@ class MapOperator(Operator):
         """What its tasks would keep if the reader never came back."""
         return sum(task.call.keeps for task in self._tasks if task.call)
 
+    @property
+    def is_running(self) -> bool:
+        """Whether it has a task that is neither queued nor held back."""
+        return any(task.call and task.began and not self._is_held(task) for task in self._tasks)
+
     def _is_full(self, task: Flight | None = None) -> bool:
         """Whether a task's next block, or with None a new task, must wait for the reader."""
         if not self._tasks or task is self._tasks[0]:

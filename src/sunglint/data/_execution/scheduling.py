@@ -38,6 +38,8 @@ class Scheduler:
         self._turn = threading.RLock()
         """Keeps the membership's thread from the operators while the reader's changes them."""
         self._away_since: float | None = None
+        self._was_starved = False
+        """It has stood still beside other datasets' paused tasks, and so borrows their CPUs."""
 
     def stream(self) -> Pieces:
         with self._membership:
@@ -103,7 +105,7 @@ class Scheduler:
 
     def _rooms(self, active: list[Operator]) -> Callable[[Operator], Room]:
         working: dict[Subcluster, float] = defaultdict(float)
-        loan = 0.0
+        loan = self._paused_elsewhere if self._was_starved else 0.0
         for operator in self._working:
             load = operator.load
             working[operator.subcluster] += load.working
@@ -118,6 +120,10 @@ class Scheduler:
             return Room(cpus, nbytes, queue, loan)
 
         return room
+
+    @property
+    def _paused_elsewhere(self) -> float:
+        return grant.paused_cpus if (grant := self._membership.grant) else 0
 
     def _handlers(self) -> Handlers:
         handlers: Handlers = {}
@@ -137,12 +143,14 @@ class Scheduler:
         handlers = self._handlers()
         assert handlers, "Every operator is idle, and the plan has not finished."
         some_are_paused = any(operator.load.kept for operator in self._working)
-        tick_s = _RECLAIM_AFTER_S if some_are_paused else TICK_S
+        tick_s = _RECLAIM_AFTER_S if some_are_paused or self._was_starved else TICK_S
         if self._submitter.wait(list(handlers), self._busy, tick_s, lambda: self._tick(handlers)):
             self._collect(handlers)
 
     def _tick(self, waited_for: Handlers) -> bool:
         """Time alone ends idle actors and frees stuck tasks. Return whether anything changed."""
+        if self._paused_elsewhere and not any(each.is_running for each in self._working):
+            self._was_starved = True
         rooms = self._rooms([*self._working])
         with self._turn:
             for operator in self._working:

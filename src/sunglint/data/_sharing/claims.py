@@ -36,6 +36,8 @@ class Claim(NamedTuple):
     """They take no CPU beyond the loan."""
     bundles: tuple[tuple[Amounts, int], ...] = ()
     """The tasks and actors, by shape and number, for which nodes are worth adding."""
+    paused_cpus: float = 0
+    """The most that they have kept while their reader was away, on an engine that lets them."""
 
     def matches(self, labels: Mapping[str, str]) -> bool:
         return any(selector.matches(labels) for selector in self.selectors)
@@ -46,3 +48,5 @@ class Grant(NamedTuple):
     """The most to use, by a claim's selectors. What nobody else wants has no ceiling."""
     node_ids: frozenset[str]
     """The cluster's live nodes."""
+    paused_cpus: float = 0
+    """The `paused_cpus` of the other datasets on its nodes."""

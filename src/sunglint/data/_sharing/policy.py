@@ -33,7 +33,8 @@ def grants(nodes: Sequence[NodeInfo], claims: Claims) -> dict[str, Grant]:
             member, claim = users[number]
             ceilings[member].setdefault(claim.selectors, {})[resource] = ceiling
     node_ids = frozenset(node.node_id for node in nodes)
-    return {member: Grant(own, node_ids) for member, own in ceilings.items()}
+    paused = _paused_beside(nodes, owned)
+    return {member: Grant(own, node_ids, paused[member]) for member, own in ceilings.items()}
 
 
 def node_requests(claims: Claims) -> list[NodeRequest]:
@@ -43,6 +44,18 @@ def node_requests(claims: Claims) -> list[NodeRequest]:
         for claim in own
         for shape, count in claim.bundles
     ]
+
+
+def _paused_beside(nodes: Sequence[NodeInfo], owned: _Owned) -> dict[str, float]:
+    """For each execution, the CPUs that others' paused tasks may keep from it."""
+    paused: dict[str, float] = defaultdict(float)
+    for keeper, kept in owned:
+        if kept.paused_cpus:
+            places = [node.labels for node in nodes if kept.matches(node.labels)]
+            beside = {m for m, c in owned if "CPU" in c.wants and any(map(c.matches, places))}
+            for member in beside - {keeper}:
+                paused[member] += kept.paused_cpus
+    return paused
 
 
 def _sources(
