@@ -6,6 +6,7 @@ outlive that connection, because they take ten seconds to start. What lasts has 
 its own, or it would be other tests' "live session".
 """
 
+import gc
 import itertools
 import os
 import shutil
@@ -216,7 +217,7 @@ def _labelled_cluster(engine, private_home, tmp_path_factory):
 
 
 @pytest.fixture
-def cluster(engine, _labelled_cluster, monkeypatch):
+def cluster(engine, _labelled_cluster, monkeypatch, eventually):
     """A LabelledCluster, with this process connected to it. Its nodes are put back afterwards.
 
     Other tests use it too, so `nodes()` may list dead ones.
@@ -224,6 +225,13 @@ def cluster(engine, _labelled_cluster, monkeypatch):
     monkeypatch.setenv("SUNGLINT_HOME", _labelled_cluster.home)
     _labelled_cluster.restore_zones()
     _connect(("cluster", engine), engine=engine, address=_labelled_cluster.address)
+
+    def every_cpu_is_free():
+        if not (is_free := sunglint.available_resources().get("CPU") == 4):
+            gc.collect()  # An earlier test's actors may live on in a cycle.
+        return is_free
+
+    eventually(every_cpu_is_free)  # Ray learns late of what was freed, and of a new node's CPUs.
     yield _labelled_cluster
     _labelled_cluster.remove_others()
 
