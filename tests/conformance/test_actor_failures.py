@@ -5,6 +5,7 @@ import atexit
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -148,6 +149,7 @@ def test_a_restart_runs_the_constructor_again_up_to_max_restarts(spawn, signals)
     worker = spawn(Worker.options(max_restarts=1), ray.put(lambda: signals.send("started")))
     restarted = worker.call.options(max_task_retries=-1).remote
     assert ray.get(worker.count.remote()) == 1
+    time.sleep(1.5)  # Ray frees objects once a second, and would have freed the argument by now.
     assert not ray.get(restarted(lambda: ray.get_runtime_context().was_current_actor_reconstructed))
     with pytest.raises(RayActorError):
         ray.get(worker.call.remote(signals.crash), timeout=30)

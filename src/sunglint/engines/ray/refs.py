@@ -89,6 +89,8 @@ class RayActorRef:
         self.raw = raw
         self.link = link.current
         self.refusal = refusal
+        self.restart_arguments: list[ObjectRef[Any]] = []
+        """Ray would free these once the constructor had run, and then fail to restart it."""
 
     def hex(self) -> str:
         return str(self.raw._actor_id.hex())

@@ -136,6 +136,9 @@ class Submitter:
         now = time.time()
         raw, awaits = self._start(route, args, kwargs)
         actor, reporter = RayActorRef(raw, refusal), caller.reporter
+        if spec.max_restarts:
+            given = (*args, *kwargs.values())
+            actor.restart_arguments = [each for each in given if isinstance(each, ObjectRef)]
         if spec.max_restarts and (group_id := placed.placement.group_id):
             self._restartable.setdefault(group_id, []).append(weakref.ref(raw))
         if reporter.active:
