@@ -16,6 +16,7 @@ import pytest
 
 import sunglint as ray
 from sunglint.core import session
+from sunglint.engines.ray import reports, scope
 from sunglint.engines.ray.known_headers import PUBLISH_AFTER
 from sunglint.exceptions import RayError, TaskCancelledError
 from sunglint.history.events import LibraryEvent
@@ -226,6 +227,45 @@ def test_a_task_starved_by_actors_says_who_holds_what(shared_session, capfd, eve
     assert ray.get(ref) == 0
     [row] = state.list_actors(filters=[("class_name", "=", "Hog")], detail=True)
     assert (row.state, "ray.kill" in str(row.death_cause)) == ("DEAD", True)
+
+
+def test_the_last_reports_of_two_actors_are_calls_with_different_ids(
+    shared_session, tmp_path, eventually
+):
+    @ray.remote
+    class Leaver:
+        def __ray_shutdown__(self):
+            reporter = scope.current().reporter
+            flush = reporter.flush
+
+            def note_the_id_of_a_call_and_flush():
+                empty = reports.encode(reports.Batch(reporter._sender, reporter._ip))
+                posted = reporter._find_relay().post.remote(empty)
+                (tmp_path / f"left-{os.getpid()}-{posted.task_id().hex()}").touch()
+                flush()
+
+            reporter.flush = note_the_id_of_a_call_and_flush
+
+    for count in (1, 2):  # In turn, because two calls with one id can crash the relay.
+        leaver = Leaver.remote()
+        ray.get(leaver.__ray_ready__.remote())
+        del leaver
+        eventually(lambda count=count: len(list(tmp_path.glob("left-*"))) == count)
+    assert len({path.name.split("-")[-1] for path in tmp_path.glob("left-*")}) == 2
+
+
+def test_a_removed_group_is_no_unhandled_error(driver):
+    ended = driver("""
+        import sunglint as ray, sunglint.util.state
+        group = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
+        assert group.wait()
+        pending = ray.util.placement_group([{"CPU": 1}])
+        pending.ready()
+        ray.util.remove_placement_group(pending)
+        assert not pending.wait()
+        ray.util.state.list_placement_groups()
+    """)
+    assert "Unhandled" not in ended.stderr
 
 
 def test_a_job_that_ends_shows_its_output_and_leaves_nothing_open(driver):

@@ -221,6 +221,7 @@ class RayEngine:
     def group_ready(self, group_id: str, value: Any) -> ObjectRef[Any]:
         self._link.check()
         ready = self._own_relay().group_ready.remote(group_id, value)
+        ready.future()  # Or Ray would report a group's removal as an error that nobody read.
         return RayRef(ready, self._link, Origin("The placement group"))
 
     def remove_group(self, group_id: str) -> None:

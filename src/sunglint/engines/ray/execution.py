@@ -13,6 +13,7 @@ import functools
 import inspect
 import pickle
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -95,8 +96,11 @@ class _Host:
             if hook is not None and inspect.iscoroutine(result := hook()):
                 internals.actor_loop().run_until_complete(result)  # Ray has stopped it.
         finally:
-            _flush_metrics()
-            scope.stop_reporters()
+            # Outside a task, Ray gives the same id to every worker's first call from its main
+            # thread, and two such calls at once would crash the relay.
+            reporting = threading.Thread(target=_report_for_the_last_time)
+            reporting.start()
+            reporting.join()
 
 
 class Host(_Host):
@@ -253,6 +257,11 @@ class _Attempt:
                 )
             )
             reporter.wake()
+
+
+def _report_for_the_last_time() -> None:
+    _flush_metrics()
+    scope.stop_reporters()
 
 
 def _flush_metrics() -> None:
