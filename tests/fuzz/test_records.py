@@ -180,6 +180,7 @@ def test_the_checkpoint_that_the_others_damage_is_valid(lay_out):
 )
 @example((LAST, changed(COMMIT, files=["../precious", "missing"])))
 @example((LAST, changed(COMMIT, files=["\0"])))
+@example((LAST, changed(COMMIT, files=["9" * 300])))
 @example((LAST, changed(COMMIT, ids=[["a", "b", None]])))
 @example((LAST, changed(COMMIT, ids=[[2, 2**63, None]])))
 @example((LAST, changed(COMMIT, ids=[[2, 3, ""]])))

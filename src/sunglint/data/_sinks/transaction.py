@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import errno
 import logging
 import os
 import posixpath
@@ -248,8 +249,12 @@ def _rename(source: Location, target: Location) -> None:
 
 
 def _delete_file(file: Location) -> None:
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+    try:
         if file.is_local:
             os.unlink(file.path)
         else:
             file.remote.delete_file(file.path)
+    except OSError as error:
+        is_absent = isinstance(error, FileNotFoundError | NotADirectoryError)
+        if not is_absent and error.errno != errno.ENAMETOOLONG:
+            raise
