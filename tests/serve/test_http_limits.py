@@ -16,6 +16,7 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from starlette.responses import Response
 
 import sunglint
 from sunglint import serve
@@ -44,6 +45,14 @@ class Probe:
                 return [serve.get_multiplexed_model_id(), request.headers.getlist("x-request-id")]
             case "/numpy":
                 return np.bytes_(b"bytes")
+            case "/last":
+                return Response("last", headers={"Connection": "close"})
+            case "/nothing":
+                return Response(status_code=204)
+            case "/unmeasured":
+                response = Response("unmeasured")
+                del response.headers["content-length"]
+                return response
             case "/items":
                 return ({"n": n} for n in range(1000))
             case "/endless":
@@ -121,6 +130,23 @@ def test_http_1_1_in_its_less_common_forms(start, dial, client):
 
     assert client.get("/items").text == "".join(f'{{"n":{n}}}\n' for n in range(1000))
     assert (client.head("/endless").status_code, client.get("/").text) == (200, "http / 0")
+
+
+def test_each_kind_of_reply_ends_where_its_head_says(start, dial):
+    start()
+    lines = ["GET /a", "HEAD /b", "GET /nothing", "GET /unmeasured", "GET /c", "GET /last"]
+    connection = dial(b"".join(map(head, lines)))
+    connection.settimeout(10)  # Far less than the keep-alive, which would also close it.
+    replies = everything(connection).split(b"HTTP/1.1 ")[1:]
+    assert [(int(each[:3]), each.split(b"\r\n\r\n", 1)[1]) for each in replies] == [
+        (200, b"http /a 0"),
+        (200, b""),
+        (204, b""),
+        (200, b"a\r\nunmeasured\r\n0\r\n\r\n"),
+        (200, b"http /c 0"),
+        (200, b"last"),
+    ]
+    assert b"connection: close" in everything(dial(head("GET /", "Connection: close")))
 
 
 def test_rays_headers_are_read_and_a_strange_request_id_is_replaced(start, dial, client):

@@ -20,6 +20,7 @@ from uvicorn.protocols.http.httptools_impl import (
 
 from sunglint.serve._definition.settings import HTTPOptions
 from sunglint.serve._routing.http_errors import Answer, answer
+from sunglint.serve._routing.http_messages import Headers
 
 CONNECTION = "sunglint.connection"
 """The key under which a scope holds its `Watched` connection."""
@@ -28,6 +29,7 @@ LINGER_S = 10.0
 """How long input is discarded after a refusal. Many clients read nothing until they have sent
 everything, and would see only a broken pipe."""
 _PIPELINE_DEPTH = 8
+_FRAMING = frozenset((b"content-length", b"transfer-encoding", b"connection"))
 
 
 class Watched(asyncio.Protocol):
@@ -78,26 +80,6 @@ class _BoundedPipeline(FlowControl):
             super().resume_reading()
 
 
-class _HeadWithBody:
-    """A transport that keeps its first write for its second, which saves a packet and a wake-up."""
-
-    __slots__ = ("_head", "_transport")
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self._head: bytes | None = None
-
-    def write(self, data: bytes) -> None:
-        if self._head is None:
-            self._head = data
-        else:
-            self._transport.writelines((self._head, data))
-            self._head = b""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-
 class HttpConnection(Watched, HttpToolsProtocol):
     def __init__(self, options: HTTPOptions, **arguments: Any) -> None:
         super().__init__(options, **arguments)
@@ -121,9 +103,21 @@ class HttpConnection(Watched, HttpToolsProtocol):
         """Whether the request in progress can be sent no reply."""
         return self.lost or self._current.disconnected
 
-    def send_head_with_body(self) -> None:
-        """For the request in progress, whose reply must have a body, if only an empty one."""
-        self._current.transport = cast(asyncio.Transport, _HeadWithBody(self.transport))
+    def send_whole(self, status: int, headers: Headers, body: bytes) -> bool:
+        """Send an ordinary reply, whose headers have been checked. Return False for any other.
+
+        Through ASGI it would take two writes, and uvicorn would check each header again.
+        """
+        cycle = self._current
+        if not cycle.keep_alive or cycle.disconnected or self.flow.write_paused:
+            return False
+        framing = [each for each in headers if each[0] in _FRAMING]
+        if framing != [(b"content-length", b"%d" % len(body))] or cycle.scope["method"] == "HEAD":
+            return False
+        self.transport.writelines((_head(status, headers), body))
+        cycle.response_started = cycle.response_complete = True
+        self.on_response_complete()
+        return True
 
     def break_off(self) -> None:
         """Close after what has been written, which tells the client that its reply is not whole."""
@@ -244,7 +238,8 @@ class HttpConnection(Watched, HttpToolsProtocol):
 
     @property
     def _current(self) -> RequestResponseCycle:
-        self._forget_answered()
+        if self._pipelined:
+            self._forget_answered()
         return self._pipelined[0] if self._pipelined else self.cycle
 
     def _forget_answered(self) -> None:
@@ -282,10 +277,8 @@ class HttpConnection(Watched, HttpToolsProtocol):
         if self._busy and (self.has_whole_body or self._current.response_started):
             self.cycle.keep_alive = False  # An earlier request is owed its reply.
             return
-        head = [b"%s: %s\r\n" % header for header in refusal.headers]
-        self.transport.writelines(
-            [STATUS_LINE[refusal.status], *head, b"connection: close\r\n\r\n", refusal.body]
-        )
+        headers = [*refusal.headers, (b"connection", b"close")]
+        self.transport.writelines((_head(refusal.status, headers), refusal.body))
         if self._busy:
             self.cycle.disconnected = True
             self.cycle.message_event.set()
@@ -293,6 +286,10 @@ class HttpConnection(Watched, HttpToolsProtocol):
         if self.transport.can_write_eof():
             self.transport.write_eof()
         self._head_timer = self.loop.call_later(LINGER_S, self.transport.close)
+
+
+def _head(status: int, headers: Headers) -> bytes:
+    return b"%s%s\r\n\r\n" % (STATUS_LINE[status], b"\r\n".join(map(b": ".join, headers)))
 
 
 def head_too_large(options: HTTPOptions) -> Answer:

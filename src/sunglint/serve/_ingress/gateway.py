@@ -169,9 +169,7 @@ class Gateway:
                 await self._relay_socket(exchange, receive, send)
                 ended = True
             else:
-                if request.method != "HEAD":
-                    connection.send_head_with_body()
-                ended = await http_relay.relay(exchange, send)
+                ended = await http_relay.relay(exchange, connection, send)
             return None
         except (Exception, asyncio.CancelledError) as error:
             return self._answer_for(exchange, error)

@@ -8,7 +8,7 @@ import contextlib
 from starlette.types import Receive, Send
 
 from sunglint.serve._definition.settings import HTTPOptions
-from sunglint.serve._ingress.connection import LINGER_S
+from sunglint.serve._ingress.connection import LINGER_S, HttpConnection
 from sunglint.serve._ingress.exchange import Exchange
 from sunglint.serve._ingress.uploads import Uploads
 from sunglint.serve._routing import wire
@@ -73,7 +73,7 @@ def _too_slow(options: HTTPOptions) -> str:
     )
 
 
-async def relay(exchange: Exchange, send: Send) -> bool:
+async def relay(exchange: Exchange, connection: HttpConnection, send: Send) -> bool:
     """Send the reply as it comes. Return whether the replica has produced all of it."""
     replies = exchange.replies
     while True:
@@ -84,6 +84,8 @@ async def relay(exchange: Exchange, send: Send) -> bool:
             raise part
         if not exchange.begun:
             headers = exchange.head(part.status, part.headers)
+            if part.complete and connection.send_whole(part.status, headers, part.body):
+                return True
             await send({"type": "http.response.start", "status": part.status, "headers": headers})
         # Parts that came together leave together, in one write.
         bodies = [part.body]

@@ -2,7 +2,7 @@
 
 Each side opens with a random challenge and then answers the other's with an HMAC under the
 controller's secret. Nothing is decoded until that answer is right. After it, a frame is a 4-byte
-length and a MessagePack list of all the messages of one turn of the loop.
+length and a MessagePack list of messages from one turn of the loop.
 """
 
 from __future__ import annotations
@@ -27,6 +27,8 @@ WINDOW_BYTES = 2**20
 _TOKEN = 32
 _LENGTH = struct.Struct("<I")
 _FLUSH_BYTES = 2**16
+_FLUSH_MESSAGES = 16
+"""The peer starts on these while the rest are made. With whole turns, each end idles in turn."""
 _UNREADABLE = (DecodeError, UnicodeDecodeError, RecursionError)
 
 
@@ -193,13 +195,13 @@ class Connection(asyncio.Protocol):
         raise NotImplementedError
 
     def send(self, message: Message, size: int = 0) -> None:
-        """Queue a message for the end of this turn of the loop. `size` is that of its payload."""
+        """Send a message by the end of this turn of the loop. `size` is that of its payload."""
         if not self._flush_is_due:
             self._flush_is_due = True
             self.loop.call_soon(self._end_turn)
         self._unsent.append(message)
         self._unsent_bytes += size
-        if self._unsent_bytes > _FLUSH_BYTES:
+        if self._unsent_bytes > _FLUSH_BYTES or len(self._unsent) >= _FLUSH_MESSAGES:
             self.flush()
 
     def send_now(self, message: Message) -> None:
