@@ -33,6 +33,7 @@ def running(name):
 
 def seconds_to_full_size():
     handle, ended = deploy("burst"), threading.Event()
+    handle.remote().result()  # A handle is set up by its first call, which threads would race for.
 
     def keep_calling():
         while not ended.is_set():

@@ -17,7 +17,9 @@ def classify_all():
     ray.init(num_cpus=measure.CPUS)
     size = (job.SIDE, job.SIDE)
     photos = ray.data.read_images(job.SOURCE, size=size, mode="RGB", include_paths=True)
-    photos.map_batches(Label, batch_size=job.BATCH, concurrency=2).write_parquet(job.SINK)
+    # With a whole CPU each, Ray's two actors leave none for reading, and it waits for ever.
+    labels = photos.map_batches(Label, batch_size=job.BATCH, concurrency=2, num_cpus=0.5)
+    labels.write_parquet(job.SINK)
 
 
 job.time_inference(classify_all)
