@@ -52,8 +52,9 @@ def draw(shown, path):
     ratios = [bar.ratio for bar in shown]
     axes.barh([bar.label for bar in shown], [each - 1 for each in ratios], 0.6, 1, color="#d98a1f")
     for place, bar in enumerate(shown):
-        words = f"  {_rounded(bar.ratio, 2)}x  ({bar.detail})"
-        axes.text(max(1, bar.ratio), place, words, va="center", fontsize=9)
+        words = f"{_rounded(bar.ratio, 2)}x ({bar.detail})"
+        end = (max(1, bar.ratio), place)
+        axes.annotate(words, end, (5, 0), textcoords="offset points", va="center", fontsize=9)
     axes.set(xscale="log", xlim=(min(1, *ratios), 12 * max(ratios)))
     axes.set_xticks([1, 10, 100], ["Ray", "10x", "100x"])
     axes.set_xlabel("How many times better than Ray with its defaults (log scale)")
