@@ -204,6 +204,21 @@ def test_a_client_that_hangs_up_after_a_large_body_frees_its_slot_and_is_logged_
     eventually(lambda: len(statuses()) == 8)
 
 
+def test_a_pipelined_request_that_outlives_its_client_is_logged_with_its_own_status(
+    start, dial, tmp_path, eventually
+):
+    held = start(logging_config={"logs_dir": str(tmp_path)})
+    with dial(head("GET /watch", "x-request-disconnect-disabled: ?1") + head("GET /")):
+        sunglint.get(held.until.remote(1), timeout=20)
+
+    def log():
+        return "".join(each.read_text() for each in tmp_path.rglob("proxy*"))
+
+    eventually(lambda: "GET /watch" in log())
+    assert "GET /watch 200" in log()
+    assert "ERROR" not in log()
+
+
 def test_a_subclass_of_bytes_is_sent_as_bytes(start, client):
     start()
     assert client.get("/numpy", timeout=20).text == "bytes"
