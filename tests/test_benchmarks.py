@@ -111,5 +111,5 @@ def test_the_chart_has_a_bar_for_each_figure_that_both_have_and_shows_a_loss(tmp
     ]
     (tmp_path / "figures.json").write_text(json.dumps({"results": results}))
     assert chart.main(tmp_path / "figures.json", tmp_path / "chart.svg") is None
-    assert "30x  (0.2 against 6 s)" in (tmp_path / "chart.svg").read_text()
+    assert "30x (0.2 against 6 s)" in (tmp_path / "chart.svg").read_text()
     assert all(key in WORKLOADS[name].figures for name, key, *_ in chart.SHOWN)
