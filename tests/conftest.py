@@ -125,7 +125,8 @@ def engine(request):
 def ray_address(tmp_path_factory):
     """The address of a Ray with one SHARED_NODE, started by Sunglint in another process."""
     program = (
-        "import sys, sunglint\n"
+        "import signal, sys, sunglint\n"
+        "signal.signal(signal.SIGINT, signal.SIG_IGN)\n"  # As in a script's background job.
         f"context = sunglint.init(engine='ray', object_store_memory={RAY_STORE_BYTES},\n"
         f"                        **{SHARED_NODE!r})\n"
         "print(context['address'], flush=True)\n"

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -366,3 +367,15 @@ def test_a_workers_metrics_reach_the_drivers_endpoint(engine, ray_address, event
         ray.get(call.remote(count))
         eventually(lambda: value(["ray_widgets_made_total{"]) == 3)
         eventually(lambda: value(["ray_tasks{", 'State="FINISHED"']) == 1)
+
+
+def test_a_task_whose_worker_is_told_to_stop_is_not_blamed_for_it(shared_session, tmp_path):
+    def stopped_once(mark=tmp_path / "stopped"):
+        if not mark.exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(60)
+
+    ray.get(call.options(name="stopped").remote(stopped_once), timeout=60)
+    assert outcomes("stopped") == [("FAILED", "WORKER_DIED"), ("FINISHED", None)]
+    assert "SIGTERM" in attempts("stopped")[0].error_message

@@ -12,6 +12,7 @@ import contextlib
 import functools
 import inspect
 import pickle
+import signal
 import sys
 import threading
 import time
@@ -219,7 +220,8 @@ class _Attempt:
             self._report(time.time(), "TASK_CANCELLED", f"{spec.name} was cancelled.")
         elif isinstance(error, _EXITS):
             who = "WORKER_DIED" if scope.resident is None else "ACTOR_DIED"
-            self._report(time.time(), who, f"{spec.name} ended its process.")
+            if not internals.is_sigterm(error):  # Only the survey can tell if its node is going.
+                self._report(time.time(), who, f"{spec.name} ended its process.")
         else:
             wrapped = _wrap(error, spec)
             text = getattr(wrapped, "traceback_str", str(wrapped))
@@ -259,6 +261,13 @@ class _Attempt:
             reporter.wake()
 
 
+def _allow_interrupts() -> None:
+    """Ray cancels a task as if by SIGINT, which is ignored if Ray began as a background job."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if on_main_thread and signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def _report_for_the_last_time() -> None:
     _flush_metrics()
     scope.stop_reporters()
@@ -292,6 +301,7 @@ _decode = msgspec.msgpack.Decoder(Header).decode
 @functools.lru_cache(maxsize=4096)
 def _setting(encoded: bytes) -> tuple[Header, Scope]:
     session.engine()  # The first call binds this worker to Ray.
+    _allow_interrupts()
     header = _decode(encoded)
     placed = header.spec if scope.resident is None else scope.resident.constructor
     group = placed.placement.group_id if placed.placement.capture_children else None

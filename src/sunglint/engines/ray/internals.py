@@ -81,6 +81,11 @@ def allow_get_in_async_actor() -> None:
     vars(ray._private.worker)["blocking_get_inside_async_warned"] = True
 
 
+def is_sigterm(error: BaseException) -> bool:
+    """Ray's workers turn that signal into a SystemExit."""
+    return "SIGTERM" in getattr(error, "ray_terminate_msg", "")
+
+
 def node_ip() -> str:
     return str(_worker.node_ip_address)
 
