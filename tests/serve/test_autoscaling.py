@@ -235,7 +235,7 @@ class TestEmbedded:
         def watching(context):
             counts = context.total_running_requests, context.total_queued_requests
             with seen.open("a") as file:
-                print(*(round(count, 3) for count in counts), file=file)
+                print(*(round(float(count), 3) for count in counts), file=file)
             return 1, {}
 
         def last_seen(*counts):
